@@ -1,0 +1,1 @@
+"""Metrics, calibration, evidence analyses and the pages that show them."""

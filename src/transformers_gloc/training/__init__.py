@@ -1,0 +1,1 @@
+"""The stages of a recipe, and the runner that orders and resumes them."""
