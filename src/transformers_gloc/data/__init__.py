@@ -1,0 +1,40 @@
+"""Hospital records in, one MEDS dataset out: events at the time they were known, with labels, splits and an audit.
+
+Names are imported on first use, so that reading a recipe does not load DuckDB.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .audit import print_audit
+    from .dataset import PreparedDataset, Task, is_prepared
+    from .preparation import prepare, source_fingerprint
+    from .settings import DataSettings, Threshold
+
+_MODULES = {
+    "DataSettings": "settings",
+    "PreparedDataset": "dataset",
+    "Task": "dataset",
+    "Threshold": "settings",
+    "is_prepared": "dataset",
+    "prepare": "preparation",
+    "print_audit": "audit",
+    "source_fingerprint": "preparation",
+}
+__all__ = [
+    "DataSettings",
+    "PreparedDataset",
+    "Task",
+    "Threshold",
+    "is_prepared",
+    "prepare",
+    "print_audit",
+    "source_fingerprint",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)

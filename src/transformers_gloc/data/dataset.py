@@ -1,0 +1,185 @@
+"""Reading a prepared dataset."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from ..errors import InputError
+
+FORMAT_VERSION = 1
+MANIFEST = "metadata/gloc.json"
+SPLITS = ("train", "tuning", "held_out")
+EVENT_SCHEMA = pa.schema(
+    [
+        ("subject_id", pa.int64()),
+        ("time", pa.timestamp("us")),
+        ("code", pa.string()),
+        ("numeric_value", pa.float32()),
+        ("text_value", pa.large_string()),
+        ("unit", pa.string()),
+        ("range_low", pa.float32()),
+        ("range_high", pa.float32()),
+        ("end", pa.timestamp("us")),
+        ("source_table", pa.string()),
+        ("source_row", pa.int64()),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Task:
+    """A yes-or-no question, asked `hours` after `anchor`. A label file sets its own times and has no anchor."""
+
+    name: str
+    question: str
+    anchor: Literal["admission", "discharge"] | None = None
+    hours: float = 0.0
+
+
+def is_prepared(path: Path | str) -> bool:
+    return (Path(path) / MANIFEST).is_file()
+
+
+class PreparedDataset:
+    """A folder written by `prepare`: MEDS 0.4 with labels, stays and an audit."""
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+        if not is_prepared(self.path):
+            raise InputError(f"{self.path} is not a prepared dataset. Make one with `gloc prepare SOURCE --out DIR`.")
+        try:
+            self.manifest: dict[str, Any] = json.loads((self.path / MANIFEST).read_text(encoding="utf-8"))
+            version = self.manifest["format_version"]
+            if version == FORMAT_VERSION:
+                self._open()
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"The dataset in {self.path} is damaged ({error}). Prepare it again.") from error
+        if version != FORMAT_VERSION:
+            raise InputError(
+                f"{self.path} has dataset format {version}, and this version of transformers_gloc reads format "
+                f"{FORMAT_VERSION}. Upgrade the package, or prepare the source again."
+            )
+
+    def _open(self) -> None:
+        self.name: str = self.manifest["name"]
+        self.source_format: str = self.manifest["source_format"]
+        self.current_stay_only: bool = self.manifest["current_stay_only"]
+        self.end_of_source = datetime.fromisoformat(self.manifest["end_of_source"])
+        self.tasks = {task["name"]: Task(**task) for task in self.manifest["tasks"]}
+        self.event_files = [self.path / name for name in self.manifest["event_files"]]
+        self.audit: dict[str, Any] = json.loads((self.path / "audit.json").read_text(encoding="utf-8"))
+        tables = [f"metadata/{name}" for name in ("codes", "subject_splits", "stays", "source_ids")]
+        tables += [f"labels/{name}" for name in self.tasks]
+        for file in [*self.event_files, *(self.path / f"{name}.parquet" for name in tables)]:
+            pq.read_metadata(file)
+
+    def _table(self, name: str, split: str | None = None, columns: list[str] | None = None) -> pa.Table:
+        with pq.ParquetFile(self.path / f"{name}.parquet") as file:
+            table = file.read(columns)
+        if split is None:
+            return table
+        members = self.splits().filter(pc.field("split") == _checked(split))["subject_id"]
+        return table.filter(pc.is_in(table["subject_id"], members.combine_chunks()))
+
+    def event_files_of(self, split: str) -> list[Path]:
+        return [file for file in self.event_files if file.parent.name == _checked(split)]
+
+    def labels(self, task: str | Task, split: str | None = None) -> pa.Table:
+        """`subject_id, prediction_time, boolean_value`, sorted by subject and time."""
+        name = task if isinstance(task, str) else task.name
+        if name not in self.tasks:
+            raise InputError(f"{self.name} has no labels for {name!r}. Its tasks: {', '.join(self.tasks) or 'none'}.")
+        return self._table(f"labels/{name}", split)
+
+    def splits(self) -> pa.Table:
+        """`subject_id, split`."""
+        return self._table("metadata/subject_splits")
+
+    def codes(self) -> pa.Table:
+        """`code, description, parent_codes, type`, for every code in the events."""
+        return self._table("metadata/codes")
+
+    def stays(self, split: str | None = None) -> pa.Table:
+        """`subject_id, start, end, hospital_course`. `end` is null where the source gives none that can be true."""
+        return self._table("metadata/stays", split, ["subject_id", "start", "end", "hospital_course"])
+
+    def records(self, subject_ids: Iterable[int] | None = None) -> Iterator[tuple[int, pa.Table]]:
+        """Each subject's whole record, static rows first and then by time. Subjects come by split, then by id."""
+        if isinstance(subject_ids, pa.Array | pa.ChunkedArray):
+            subject_ids = subject_ids.to_pylist()
+        wanted = None if subject_ids is None else np.unique(np.fromiter(subject_ids, np.int64))
+        for path in self.event_files:
+            with pq.ParquetFile(path) as file:
+                # A row group holds whole records, so it can be read, or passed over, by itself.
+                for group in range(file.num_row_groups):
+                    span = file.metadata.row_group(group).column(0).statistics
+                    if wanted is None or wanted.searchsorted(span.min) < wanted.searchsorted(span.max, "right"):
+                        yield from _split_records(file.read_row_group(group), wanted)
+
+    def prediction_points(self, task: Task, at: datetime | None = None) -> pa.Table:
+        """`subject_id, prediction_time` of the cases to ask `task` about, whether or not their outcome is known.
+
+        Without `at`: every stay that has reached the task's prediction time, or, for a task with no anchor, the times
+        in its label file. With `at`: every patient who is in hospital at that time, asked at that time.
+        """
+        if at is None and task.anchor is None:
+            if task.name not in self.tasks:
+                raise InputError(
+                    f"Task {task.name!r} has no fixed point in a stay, and {self.name} has no labels for it. "
+                    "Give a time to ask at (--at), or prepare the data with a label file for it."
+                )
+            return self.labels(task).select(["subject_id", "prediction_time"])
+        stays = self._table("metadata/stays", columns=["subject_id", "start", "end", "until", "died"])
+        if at is not None:
+            moment = pa.scalar(at.astimezone(UTC).replace(tzinfo=None) if at.tzinfo else at, pa.timestamp("us"))
+            times = pa.repeat(moment, len(stays))
+            reached = pc.and_(pc.less_equal(stays["start"], times), pc.less_equal(times, stays["until"]))
+        elif task.anchor == "admission":
+            times = pc.add(stays["start"], timedelta(hours=task.hours))
+            reached = pc.less_equal(times, stays["until"])
+        else:
+            times = pc.add(stays["end"], timedelta(hours=task.hours))
+            reached = pc.and_(pc.is_valid(times), pc.invert(stays["died"]))
+        return pa.table({"subject_id": stays["subject_id"], "prediction_time": times}).filter(reached)
+
+    @cached_property
+    def _text_ids(self) -> dict[int, str]:
+        table = self._table("metadata/source_ids")
+        return dict(zip(table["subject_id"].to_pylist(), table["source_id"].to_pylist(), strict=True))
+
+    def subject_id(self, text: str | int) -> int:
+        """The `subject_id` of the patient whom the source calls `text`."""
+        text = re.sub(r"^(-?\d+)\.0+$", r"\1", str(text).strip())
+        for subject_id, source_id in self._text_ids.items():
+            if source_id == text:
+                return subject_id
+        if re.fullmatch(r"-?\d{1,19}", text) and int(text) in self.splits()["subject_id"].to_pylist():
+            return int(text)
+        raise InputError(f"{self.name} has no patient {text!r}.")
+
+    def source_ids(self, subject_ids: Iterable[int]) -> list[str]:
+        """The ids as the source writes them."""
+        return [self._text_ids.get(subject_id, str(subject_id)) for subject_id in map(int, subject_ids)]
+
+
+def _checked(split: str) -> str:
+    if split not in SPLITS:
+        raise InputError(f"There is no split {split!r}. The splits are {', '.join(SPLITS)}.")
+    return split
+
+
+def _split_records(events: pa.Table, wanted: np.ndarray | None) -> Iterator[tuple[int, pa.Table]]:
+    subjects, starts, counts = np.unique(events["subject_id"].to_numpy(), return_index=True, return_counts=True)
+    chosen = np.ones(len(subjects), bool) if wanted is None else np.isin(subjects, wanted)
+    for subject, start, count in zip(subjects[chosen].tolist(), starts[chosen], counts[chosen], strict=True):
+        yield subject, events.slice(start, count)

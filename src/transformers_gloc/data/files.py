@@ -1,0 +1,122 @@
+"""Finding a source's tables, and the header in a table's file."""
+
+import csv
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+
+from ..errors import InputError
+from .database import Database, file_name, identifier, parquet, quote
+
+_TABLE_FILE = re.compile(r"(.+?)\.(?:(?:csv|tsv|txt)(?:\.gz|\.zst)?|parquet|pq)", re.IGNORECASE)
+_SEPARATORS = ",\t;|"
+_HEAD_BYTES = 1 << 16
+_HEAD_LINES = 50
+_MAX_DEPTH = 5
+_MAX_FILES = 200_000
+
+
+def walk(folder: Path) -> Iterator[Path]:
+    """The files under `folder` in name order, without hidden files and the markers that Spark and others leave."""
+    count = 0
+    for root, folders, files in os.walk(folder, followlinks=True):
+        deep = len(Path(root).relative_to(folder).parts) >= _MAX_DEPTH
+        folders[:] = [] if deep else sorted(name for name in folders if not name.startswith((".", "_")))
+        count += len(files)
+        if count > _MAX_FILES:
+            raise InputError(f"{folder} holds more than {_MAX_FILES:,} files. Give the folder of the records alone.")
+        yield from (Path(root, name) for name in sorted(files) if not name.startswith((".", "_", "~$")))
+
+
+def table_name(file: Path) -> str | None:
+    """`person` for `PERSON.csv.gz`; None for a file that is not a table."""
+    match = _TABLE_FILE.fullmatch(file.name)
+    return match[1].lower() if match else None
+
+
+def is_parquet(file: Path) -> bool:
+    return file.suffix.lower() in (".parquet", ".pq")
+
+
+def find_tables(folder: Path, names: Collection[str]) -> dict[str, list[Path]]:
+    """The files of each table in `names` that `folder` holds, as one file, numbered files or a folder of parts."""
+    pattern = re.compile(rf"(?:\d\w?_)?({'|'.join(names)})(?:[_.-](?:part[_-]?)?\d+)*")
+    found: dict[str, list[Path]] = defaultdict(list)
+    homes: dict[str, set[Path]] = defaultdict(set)
+    for file in walk(folder):
+        if (stem := table_name(file)) is None:
+            continue
+        # The nearest name wins: the file's own, then those of the folders that hold it.
+        for place in [file, *file.parents][: len(file.relative_to(folder).parts)]:
+            if match := pattern.fullmatch(stem if place == file else place.name.lower().removesuffix(".parquet")):
+                found[match[1]].append(file)
+                homes[match[1]].add(place.parent)
+                break
+    for name, files in found.items():
+        if len(homes[name]) > 1:
+            first, second = sorted(homes[name])[:2]
+            raise InputError(f"Table {name} is in both {first} and {second}. Give a folder that holds it once.")
+        found[name] = without_copies(files)
+    return dict(found)
+
+
+def without_copies(files: list[Path]) -> list[Path]:
+    """`files`, less an archive that lies beside its unpacked copy. Other namesakes may differ, and are refused."""
+    unpacked = {file.with_name(file.name + ending) for file in files for ending in (".gz", ".zst")}
+    kept: dict[tuple[Path, str | None], Path] = {}
+    for file in files:
+        if file not in unpacked and (other := kept.setdefault((file.parent, table_name(file)), file)) != file:
+            raise InputError(f"{other} and {file.name} are two copies of one table. Keep one of them.")
+    return list(kept.values())
+
+
+def column_name(text: str) -> str:
+    """`subject_id` for ` Subject ID`."""
+    return re.sub(r"[\s-]+", "_", text.strip().strip('"').strip().lower())
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A file as DuckDB reads it: the table function, and the SQL name and type of each column, by our name for it."""
+
+    sql: str
+    columns: dict[str, tuple[str, str]]
+
+
+def scan(db: Database, file: Path, expected: Collection[str], quoted_tabs: bool = True) -> Scan | None:
+    """How to read `file`, whose header is the line that names most of `expected`. None if the file is empty.
+
+    Athena's tab-separated files quote nothing and hold lone quotation marks; `quoted_tabs=False` reads those.
+    """
+    if is_parquet(file):
+        types = db.columns(f"FROM {parquet(file)}")
+        return Scan(parquet(file), {column_name(name): (identifier(name), kind) for name, kind in types.items()})
+    compression = {".gz": "gzip", ".zst": "zstd"}.get(file.suffix.lower())
+    with pa.input_stream(file, compression=compression) as stream:
+        head = stream.read(_HEAD_BYTES).decode("utf-8-sig", errors="replace")
+    if "\0" in head:
+        raise InputError(f"{file} is not UTF-8 text. Save it as CSV in UTF-8, or as Parquet.")
+    if not head.strip():
+        return None
+    lines = re.split(r"\r\n|\n|\r", head)[:_HEAD_LINES]
+    candidates = [
+        (number, separator, [column_name(cell) for cell in next(csv.reader([line], delimiter=separator), [])])
+        for number, line in enumerate(lines)
+        for separator in _SEPARATORS
+    ]
+    skip, separator, names = max(candidates, key=lambda candidate: len(set(candidate[2]) & set(expected)))
+    if twice := [name for name in expected if names.count(name) > 1]:
+        raise InputError(f"{file} has two columns named {twice[0]}.")
+    mark = "" if separator == "\t" and not quoted_tabs and not lines[skip].startswith('"') else '"'
+    columns = ", ".join(f"c{index}: 'VARCHAR'" for index in range(max(len(names), 1)))
+    sql = (
+        f"read_csv({file_name(file)}, auto_detect = false, header = false, skip = {skip + 1}, columns = {{{columns}}}, "
+        f"delim = {quote(separator)}, quote = {quote(mark)}, escape = {quote(mark)}, hive_partitioning = false, "
+        f"compression = {quote(compression or 'none')})"
+    )
+    return Scan(sql, {name: (f"c{index}", "VARCHAR") for index, name in enumerate(names)})

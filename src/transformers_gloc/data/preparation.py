@@ -1,0 +1,101 @@
+"""`prepare`: all or nothing, and never a change to the source."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import duckdb
+from filelock import FileLock, Timeout
+
+from .. import __version__
+from ..errors import InputError
+from ..folders import require_ours
+from .conversion import convert, extend
+from .database import Database
+from .dataset import FORMAT_VERSION, MANIFEST, PreparedDataset, is_prepared
+from .files import walk
+from .settings import DataSettings
+
+_CONTENTS = {"data", "metadata", "labels", "audit.json", ".DS_Store"}
+
+
+def prepare(source: Path | str, out: Path | str, settings: DataSettings | None = None) -> PreparedDataset:
+    """Turn `source`, raw or already prepared, into the dataset `out`. An earlier dataset there is replaced."""
+    source, out, settings = Path(source).resolve(), Path(out).resolve(), settings or DataSettings()
+    for path in _inputs(source, settings):
+        if out.is_relative_to(path) or path.is_relative_to(out):
+            raise InputError(f"The output {out} and the input {path} overlap. Give an output folder elsewhere.")
+    require_ours(out, MANIFEST)
+    if out.is_dir() and (foreign := sorted({entry.name for entry in out.iterdir()} - _CONTENTS)):
+        raise InputError(f"{out} holds {foreign[0]}, which this command did not write. Move it, or give a new folder.")
+    try:
+        with _scratch_beside(out) as scratch:
+            db, draft = Database(scratch, settings), scratch / "dataset"
+            with closing(db.connection):
+                if is_prepared(source):
+                    extend(db, PreparedDataset(source), draft)
+                else:
+                    convert(db, source, draft)
+            if out.exists():
+                out.rename(scratch / "replaced")
+            draft.rename(out)
+    except duckdb.OutOfMemoryException as error:
+        raise InputError(
+            f"Preparing {source} needs more than {settings.memory_gb:g} GB of memory, or more disk beside {out}. "
+            "Raise memory_gb, or free some disk."
+        ) from error
+    except (OSError, duckdb.IOException) as error:
+        raise InputError(f"{out} could not be written: {error}") from error
+    except RuntimeError as error:
+        if isinstance(error.__cause__, KeyboardInterrupt):  # As DuckDB reports Ctrl-C.
+            raise KeyboardInterrupt from None
+        raise
+    return PreparedDataset(out)
+
+
+def source_fingerprint(source: Path | str, settings: DataSettings | None = None) -> str:
+    """A digest that changes when `prepare` could give another result. It reads no file's contents."""
+    settings = settings or DataSettings()
+    files = []
+    for path in _inputs(Path(source).resolve(), settings):
+        for file in walk(path) if path.is_dir() else [path]:
+            if file.exists():
+                status = file.stat()
+                files.append((str(file.relative_to(path.parent)), status.st_size, status.st_mtime_ns))
+    chosen = settings.model_dump(mode="json", exclude={"memory_gb", "vocabulary", "notes", "labels"})
+    content = [__version__, FORMAT_VERSION, files, chosen, list(settings.labels)]
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _inputs(source: Path, settings: DataSettings) -> list[Path]:
+    paths = [path for path in (source, settings.vocabulary, settings.notes, *settings.labels.values()) if path]
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path} does not exist.")
+    for name, path in settings.labels.items():
+        if path.is_dir() and not any(walk(path)):
+            raise InputError(f"{path}, given for the labels of {name}, is an empty folder.")
+    return [path.resolve() for path in paths]
+
+
+@contextmanager
+def _scratch_beside(out: Path) -> Iterator[Path]:
+    """A private folder on the same file system as `out`. What a killed run left there is cleared first."""
+    root = out.with_name(f".{out.name}.preparing")
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        lock = FileLock(root / "lock", timeout=0).acquire()
+    except Timeout:
+        raise InputError(f"Another process is preparing {out}.") from None
+    with lock:
+        try:
+            shutil.rmtree(root / "work", ignore_errors=True)
+            (root / "work").mkdir()
+            yield root / "work"
+        finally:
+            if not out.exists() and (root / "work" / "replaced").exists():
+                (root / "work" / "replaced").rename(out)
+            shutil.rmtree(root, ignore_errors=True)

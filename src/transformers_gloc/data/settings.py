@@ -1,0 +1,86 @@
+"""The `data:` section of a recipe."""
+
+from datetime import date
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
+
+Format = Literal["omop", "mimic-iv", "meds", "ehrshot", "physionet2012", "table"]
+# A task's name becomes a file name.
+TaskName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$")]
+
+
+class Threshold(BaseModel):
+    """A task that asks whether a measurement will cross a limit, of patients whose last value had not."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    codes: list[str] = Field(min_length=1, description="Codes of the test. `LAB//1` also matches `LAB//1//unit`.")
+    below: float | None = None
+    above: float | None = None
+    units: list[str] = Field(default=[], description="Units that the limit holds in; needed if the test has several.")
+    hours: float = Field(default=24, ge=0, le=1e5, description="Prediction time, in hours after admission.")
+    horizon_hours: float = Field(default=24, gt=0, le=1e5)
+    test: str | None = Field(default=None, description="The test's name in the question; by default its description.")
+
+    @model_validator(mode="after")
+    def _one_limit(self) -> Self:
+        if (self.below is None) == (self.above is None):
+            raise ValueError("give either `below` or `above`")
+        return self
+
+
+LAB_TASKS = {
+    "low_sodium": Threshold(
+        test="sodium",
+        codes=["LOINC/2951-2", "LOINC/2947-0", "OMOP/3019550", "OMOP/3000285", "LAB//50983", "PHYSIONET//Na"],
+        below=135,
+        units=["mmol/L", "mEq/L"],
+    ),
+    "low_platelets": Threshold(
+        test="platelet count",
+        codes=["LOINC/777-3", "LOINC/26515-7", "OMOP/3024929", "OMOP/3007461", "LAB//51265", "PHYSIONET//Platelets"],
+        below=150,
+        units=["10*3/uL", "10^3/uL", "x10^3/uL", "K/uL", "10*9/L", "10^9/L", "x10^9/L", "/nL", "cells/nL"],
+    ),
+}
+
+
+class DataSettings(BaseModel):
+    """How a source becomes a prepared dataset. The timing rules are not among the settings: they always apply."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    format: Format | None = Field(default=None, description="Recognised from the source if not given.")
+    vocabulary: Path | None = Field(default=None, description="Folder of OMOP's vocabulary, if it lies elsewhere.")
+    notes: Path | None = Field(default=None, description="Folder of MIMIC-IV-Note, if it lies elsewhere.")
+    date_order: Literal["day-first", "month-first"] | None = Field(default=None, description="For 01/02/2024.")
+    inpatient_concepts: list[int] = Field(default=[], description="Further OMOP visit concepts that are stays.")
+
+    merge_gap_hours: float = Field(default=24, ge=0, le=1e5, description="Visits this close together are one stay.")
+    minimum_age: int = Field(default=18, ge=0, le=150, description="Younger patients' stays get no built-in labels.")
+    end_of_source: date | None = Field(default=None, description="The last day that the source covers.")
+
+    seed: int = Field(default=0, description="Of the hash that splits patients.")
+    split_by_date: bool = Field(default=False, description="Split 70/10/20 by the date of each patient's first stay.")
+
+    labels: dict[TaskName, Path] = Field(default={}, description="Your own tasks: a label file for each.")
+    questions: dict[TaskName, str] = Field(default={}, description="The question to ask, by task.")
+    lab_tasks: list[Literal["low_sodium", "low_platelets"]] = Field(default=[], description="The paper's lab tasks.")
+    thresholds: dict[TaskName, Threshold] = Field(default={}, description="Tasks like those, for any code.")
+    current_stay_only: bool = Field(default=False, description="Show the model only the stay that it is asked about.")
+
+    memory_gb: float = Field(default=4, ge=1, description="Preparation spills to disk to stay within this.")
+
+    @property
+    def threshold_tasks(self) -> dict[str, Threshold]:
+        return {**{name: LAB_TASKS[name] for name in self.lab_tasks}, **self.thresholds}
+
+    @model_validator(mode="after")
+    def _distinct_tasks(self) -> Self:
+        if both := sorted(self.labels.keys() & self.threshold_tasks.keys()):
+            raise ValueError(f"{both[0]} names both a label file and a threshold task")
+        if empty := [name for name, question in self.questions.items() if not question.strip()]:
+            raise ValueError(f"the question for {empty[0]} is empty")
+        return self
