@@ -1,0 +1,133 @@
+"""GLoC-EHR's configuration."""
+
+from copy import deepcopy
+from typing import Any
+
+from huggingface_hub.dataclasses import strict
+from transformers import PreTrainedConfig, Qwen3Config
+from transformers.pipelines import PIPELINE_REGISTRY
+
+FORMAT_VERSION = 1
+PIPELINE_TASK = "ehr-question-answering"
+REMOTE_CODE = {
+    "auto_map": {
+        "AutoConfig": "configuration_gloc_ehr.GlocEhrConfig",
+        "AutoModel": "modeling_gloc_ehr.GlocEhrForCausalLM",
+        "AutoModelForCausalLM": "modeling_gloc_ehr.GlocEhrForCausalLM",
+        "AutoProcessor": "processing_gloc_ehr.GlocEhrProcessor",
+    },
+    "custom_pipelines": {
+        PIPELINE_TASK: {"impl": "pipeline_gloc_ehr.EhrQuestionAnsweringPipeline", "pt": ["AutoModelForCausalLM"]}
+    },
+}
+
+PAPER_DEPTH = 28
+PAPER_GLOBAL_LAYERS = (12, 14, 16, 18, 20, 22)
+PAPER_LOCAL_LAYERS = (23, 25, 27)
+
+
+@strict
+class GlocEhrConfig(Qwen3Config):
+    """A Qwen3 backbone with an EHR encoder and two memories. The defaults are those of arXiv 2610.01076.
+
+    Args:
+        use_qk_norm: False turns the backbone into a Llama.
+        ehr_token_id: The `<EMR>` placeholder, which the global memory replaces.
+        ehr_vocab_size: Event tokens: padding, mask, the bare concepts, then concepts with a qualifier.
+        ehr_num_concepts: How many of the first event tokens are padding, mask and bare concepts.
+        ehr_description_size: Width of the frozen description embeddings.
+        ehr_num_statistics: Ranked statistics that a pooled position carries. 0 for one position an event.
+        ehr_value_size: Width of each concept's table for those ranks.
+        ehr_id_dropout: Chance that a position's learned code-id embedding is dropped in training.
+        global_memory_size: Learned queries of the resampler, and so copies of the placeholder in a prompt.
+        local_memory_size: Positions that the selector keeps.
+        global_layers, local_layers: Blocks, counted from 0, after which each route cross-attends. By default they
+            lie at the paper's fractions of the depth. An empty list removes the route.
+        gate_init: Starting logit of every cross-attention gate.
+        selector_temperature: Temperature of the softmax that weighs positions in soft selection.
+        trained_on: Name of the source that trained the checkpoint.
+    """
+
+    model_type = "gloc_ehr"
+
+    hidden_size: int = 2048
+    intermediate_size: int = 6144
+    num_hidden_layers: int = PAPER_DEPTH
+    num_attention_heads: int = 16
+    num_key_value_heads: int | None = 8
+    tie_word_embeddings: bool = True
+    use_qk_norm: bool = True
+
+    ehr_token_id: int = 151669
+    ehr_vocab_size: int = 20561
+    ehr_num_concepts: int = 2
+    ehr_num_types: int = 8
+    ehr_max_date_rank: int = 512
+    ehr_description_size: int = 2048
+    ehr_num_statistics: int = 0
+    ehr_value_size: int = 64
+    ehr_hidden_size: int = 768
+    ehr_num_hidden_layers: int = 8
+    ehr_num_attention_heads: int = 12
+    ehr_dropout: float = 0.1
+    ehr_id_dropout: float = 0.3
+
+    global_memory_size: int = 64
+    resampler_num_layers: int = 4
+    resampler_num_heads: int = 16
+    local_memory_size: int = 64
+    global_layers: list[int] | None = None
+    local_layers: list[int] | None = None
+    gate_init: float = -2.0
+    selector_temperature: float = 1.0
+
+    format_version: int = FORMAT_VERSION
+    trained_on: str | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(
+                f"This checkpoint has format version {self.format_version}, and this code reads up to "
+                f"{FORMAT_VERSION}. Upgrade transformers_gloc."
+            )
+        if self.global_layers is None:
+            self.global_layers = self._at_paper_fractions(PAPER_GLOBAL_LAYERS)
+        if self.local_layers is None:
+            self.local_layers = self._at_paper_fractions(PAPER_LOCAL_LAYERS)
+        for layer in self.global_layers + self.local_layers:
+            if not 0 <= layer < self.num_hidden_layers:
+                raise ValueError(f"Cross-attention after block {layer}: the backbone has {self.num_hidden_layers}.")
+        for width, heads in (
+            ("ehr_hidden_size", "ehr_num_attention_heads"),
+            ("hidden_size", "resampler_num_heads"),
+            ("hidden_size", "num_attention_heads"),
+        ):
+            if getattr(self, width) % getattr(self, heads):
+                raise ValueError(f"{width} ({getattr(self, width)}) is no multiple of {heads} ({getattr(self, heads)}).")
+        if min(self.global_memory_size, self.local_memory_size) < 1:
+            raise ValueError("global_memory_size and local_memory_size must be at least 1.")
+        if self.use_sliding_window:
+            raise ValueError("A sliding window would hide the global memory from later tokens.")
+        super().__post_init__(**kwargs)
+        # `pipeline` demands `trust_remote_code` for a task that the config names, even one that is registered.
+        is_registered = PIPELINE_TASK in PIPELINE_REGISTRY.supported_tasks
+        self.custom_pipelines = {} if is_registered else deepcopy(REMOTE_CODE["custom_pipelines"])
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        """What `config.json` holds. On its own, saving names one auto class and no pipeline."""
+        return {**super().to_diff_dict(), **REMOTE_CODE, "format_version": self.format_version}
+
+    def _at_paper_fractions(self, layers: tuple[int, ...]) -> list[int]:
+        return sorted({layer * self.num_hidden_layers // PAPER_DEPTH for layer in layers})
+
+    @classmethod
+    def from_backbone(cls, backbone: PreTrainedConfig, **settings: Any) -> "GlocEhrConfig":
+        """The config that extends a Qwen3 or Llama config with the EHR `settings`."""
+        if backbone.model_type not in ("qwen3", "llama") or getattr(backbone, "mlp_bias", False):
+            raise ValueError(f"The backbone must be a Qwen3, or a Llama without MLP biases, not {backbone.model_type}.")
+        inherited = {name: value for name, value in backbone.to_dict().items() if name in Qwen3Config.__annotations__}
+        inherited.pop("layer_types", None)
+        return cls(**{**inherited, "use_qk_norm": backbone.model_type == "qwen3", **settings})
+
+
+GlocEhrConfig.register_for_auto_class()

@@ -1,0 +1,126 @@
+"""Events as the encoder's positions: one for each event, or one for each concept and stay."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from .ehr_events import Events
+from .ehr_vocabulary import NUM_QUANTILES, STATISTICS, EhrVocabulary
+
+MIDDLE_LEVEL, FALLING, RISING = 2, 5, 6
+CHANGE = STATISTICS.index("change")
+#: A change is a trend in the outer tenths of the concept's changes.
+TREND_RANK = 0.8
+
+
+@dataclass
+class Positions:
+    """One record's model input.
+
+    Attributes:
+        inputs: The arrays that `EhrEncoder.embed` takes, without the axis of records.
+        rows, starts, stops: Position `p` stands for the record's rows `rows[starts[p] : stops[p]]`.
+        stays: Each position's stay, the latest being 0.
+    """
+
+    inputs: dict[str, np.ndarray]
+    rows: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+    stays: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    @property
+    def token_ids(self) -> np.ndarray:
+        return self.inputs["ehr_input_ids"]
+
+    def findings(self, vocabulary: EhrVocabulary) -> dict[str, list[int]]:
+        """The citable findings, each with the positions that it describes."""
+        found: dict[str, list[int]] = {}
+        for position, token in enumerate(self.token_ids.tolist()):
+            if vocabulary.is_citable[token]:
+                found.setdefault(vocabulary.findings[token], []).append(position)
+        return found
+
+    def record_rows(self, positions: list[int]) -> list[int]:
+        return sorted(row for p in positions for row in self.rows[self.starts[p] : self.stops[p]].tolist())
+
+
+def pool(events: Events) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Where each concept's events within a stay start and stop, and their `(positions, STATISTICS)`."""
+    changes = (events.concept[1:] != events.concept[:-1]) | (events.stay[1:] != events.stay[:-1])
+    bounds = np.concatenate([[0], np.flatnonzero(changes) + 1, [len(events)]])
+    starts, stops = bounds[:-1], bounds[1:]
+    count, value = stops - starts, events.value.astype(np.float64)
+    first, last, total = value[starts], value[stops - 1], np.add.reduceat(value, starts)
+    mean = total / count
+    sd = np.sqrt(np.add.reduceat((value - mean.repeat(count)) ** 2, starts) / count)
+    is_late = np.arange(len(events)) >= (starts + count // 2).repeat(count)
+    late_mean = np.add.reduceat(value * is_late, starts) / (count - count // 2)
+    if_several = np.where(count > 1, 1, np.nan)
+    least, greatest = np.minimum.reduceat(value, starts), np.maximum.reduceat(value, starts)
+    statistics = (last, first, least, greatest, mean, sd * if_several, total, (last - first) * if_several, late_mean)
+    with np.errstate(over="ignore"):
+        return starts, stops, np.array([*statistics, count, events.hours[stops - 1]], dtype=np.float32).T
+
+
+def qualifiers(events: Events, vocabulary: EhrVocabulary) -> np.ndarray:
+    """Each event's index among its concept's qualifiers: a level, or a drug's course."""
+    edges, value = vocabulary.edges[events.concept], events.value[:, None]
+    below, above = value < edges[:, :2], value > edges[:, 2:]
+    is_very = np.where(events.side < 0, below[:, 0], above[:, 1])
+    scales = vocabulary.scales[events.concept]
+    level = np.where(scales == "range", events.side * (1 + is_very), above.sum(1) - below.sum(1))
+    return np.where(vocabulary.is_numeric[events.concept], MIDDLE_LEVEL + level, events.side)
+
+
+def event_tokens(events: Events, vocabulary: EhrVocabulary, qualifier: np.ndarray | None = None) -> np.ndarray:
+    """Each event's token: its concept, with its qualifier if it has a scale."""
+    qualifier = qualifiers(events, vocabulary) if qualifier is None else qualifier
+    is_bare = vocabulary.scales[events.concept] == "none"
+    return np.where(is_bare, events.concept, vocabulary.first_qualified[events.concept] + qualifier)
+
+
+def make_positions(events: Events, vocabulary: EhrVocabulary, pooled: bool, max_positions: int) -> Positions:
+    """The static facts and the latest positions, `max_positions` in all.
+
+    A pooled position's finding is the level of its latest value or, where that is the middle one, a marked trend.
+    """
+    if pooled:
+        starts, stops, statistics = pool(events)
+    else:
+        starts, stops = np.arange(len(events)), np.arange(len(events)) + 1
+    kept = np.argsort(np.nan_to_num(events.hours[stops - 1], nan=-1), kind="stable")[:max_positions]
+    starts, stops = starts[kept], stops[kept]
+    latest = events[stops - 1]
+    qualifier = qualifiers(latest, vocabulary)
+    inputs = {
+        "ehr_concept_ids": latest.concept.astype(np.int64),
+        "ehr_type_ids": vocabulary.type_ids[latest.concept],
+        "ehr_date_ranks": np.unique(latest.stay if pooled else latest.day, return_inverse=True)[1],
+        "ehr_ages": np.nan_to_num((latest.age - 50) / 100),
+    }
+    if pooled:
+        statistics = statistics[kept]
+        # Ties take the middle of their ranks, and a missing statistic, which no comparison holds for, takes 0.
+        quantiles, own = vocabulary.quantiles[latest.concept], statistics[..., None]
+        ranks = ((quantiles < own).view(np.int8) - (quantiles > own)).sum(-1, dtype=np.int8) / np.float32(NUM_QUANTILES)
+        inputs["ehr_values"] = ranks
+        is_trend = (qualifier == MIDDLE_LEVEL) & (ranks[:, CHANGE] * np.sign(statistics[:, CHANGE]) >= TREND_RANK)
+        qualifier = np.where(is_trend, np.where(ranks[:, CHANGE] > 0, RISING, FALLING), qualifier)
+    inputs["ehr_input_ids"] = event_tokens(latest, vocabulary, qualifier)
+    return Positions(inputs, events.row, starts, stops, latest.stay)
+
+
+def pad_positions(batch: list[Positions], device: torch.device | str = "cpu") -> dict[str, torch.Tensor]:
+    """The `ehr_*` tensors of a batch, padded on the right."""
+    lengths = np.array([len(positions) for positions in batch])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    padded = {"ehr_attention_mask": mask}
+    for name, example in batch[0].inputs.items():
+        padded[name] = np.zeros(mask.shape + example.shape[1:], example.dtype)
+        padded[name][mask] = np.concatenate([positions.inputs[name] for positions in batch])
+    return {name: torch.from_numpy(array).to(device) for name, array in padded.items()}

@@ -1,0 +1,129 @@
+"""The global and local memories of a record, and the gated cross-attention that reads them."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from .configuration_gloc_ehr import GlocEhrConfig
+from .modeling_ehr_layers import EhrAttention, EhrBlock, KeyValues
+
+
+@dataclass(eq=False)
+class EhrMemory:
+    """Encoded records. `generate` hands it on untouched, so a record is encoded once for all its tokens and beams.
+
+    Attributes:
+        global_states: `(records, global_memory_size, hidden_size)`.
+        local_states: `(records, slots, hidden_size)`.
+        local_mask: `(records, slots)`, false at an empty slot.
+        local_positions: `(records, slots)`, the position that fills each slot.
+        selector_logits: `(records, positions)`.
+        key_values: Each cross-attention's keys and values, kept while no gradient is needed.
+    """
+
+    global_states: torch.Tensor
+    local_states: torch.Tensor
+    local_mask: torch.Tensor
+    local_positions: torch.Tensor
+    selector_logits: torch.Tensor
+    key_values: dict[nn.Module, KeyValues] = field(default_factory=dict)
+
+    def __getitem__(self, records: torch.Tensor | list[int] | slice) -> "EhrMemory":
+        tensors = (self.global_states, self.local_states, self.local_mask, self.local_positions, self.selector_logits)
+        kept = {module: (keys[records], values[records]) for module, (keys, values) in self.key_values.items()}
+        return EhrMemory(*(tensor[records] for tensor in tensors), key_values=kept)  # type: ignore[misc]
+
+
+@dataclass
+class Selection:
+    """How the local memory is filled. The default is the top `local_memory_size`; training needs the others.
+
+    Attributes:
+        size: Slots, in place of `local_memory_size`.
+        soft: Keep every candidate, weighted by its score, so that the selector gets a gradient.
+        forced: `(records, positions)`, put in whatever their score.
+        barred: `(records, positions)`, no candidates.
+    """
+
+    size: int | None = None
+    soft: bool = False
+    forced: torch.Tensor | None = None
+    barred: torch.Tensor | None = None
+
+
+class EhrResampler(nn.Module):
+    """Learned queries read the encoded record into a fixed number of vectors of the backbone's width."""
+
+    def __init__(self, config: GlocEhrConfig):
+        super().__init__()
+        self.queries = nn.Embedding(config.global_memory_size, config.hidden_size)
+        self.layers = nn.ModuleList(
+            EhrBlock(config, config.hidden_size, config.ehr_hidden_size, config.resampler_num_heads)
+            for _ in range(config.resampler_num_layers)
+        )
+        self.norm = nn.LayerNorm(config.hidden_size)
+
+    def forward(self, ehr_states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        latents = self.queries.weight.expand(len(ehr_states), -1, -1)
+        for layer in self.layers:
+            latents = layer(latents, mask, source=ehr_states)
+        return self.norm(latents)
+
+
+class EhrSelector(nn.Module):
+    """Scores positions without seeing the question, and projects the best into the local memory."""
+
+    def __init__(self, config: GlocEhrConfig):
+        super().__init__()
+        self.config = config
+        width = config.ehr_hidden_size
+        self.scorer = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, 1))
+        self.projection = nn.Sequential(
+            nn.Linear(width, config.hidden_size),
+            nn.GELU(),
+            nn.Linear(config.hidden_size, config.hidden_size),
+            nn.LayerNorm(config.hidden_size),
+        )
+
+    def forward(self, ehr_states: torch.Tensor, mask: torch.Tensor, selection: Selection) -> tuple[torch.Tensor, ...]:
+        """The local states, their mask and positions, and every position's logit."""
+        logits = self.scorer(ehr_states).squeeze(-1).float()
+        candidates = mask if selection.barred is None else mask & ~selection.barred
+        scores = logits.masked_fill(~candidates, -1e9)
+        if selection.forced is not None:
+            scores = scores.masked_fill(selection.forced, 1e9)
+        size = mask.shape[1] if selection.soft else selection.size or self.config.local_memory_size
+        scores, positions = scores.sort(dim=1, descending=True, stable=True)
+        scores, positions = scores[:, :size], positions[:, :size]
+        states = self.projection(torch.take_along_dim(ehr_states, positions[..., None], dim=1))
+        if selection.soft:
+            # The weights come after the norm, which would cancel them, and average 1, as hard selection's do.
+            weights = (scores / self.config.selector_temperature).softmax(dim=1) * candidates.sum(1, keepdim=True)
+            states = states * weights[..., None].to(states.dtype)
+        return states, candidates.gather(1, positions), positions, logits
+
+
+class GatedCrossAttention(nn.Module):
+    """Adds what the text reads from one memory, times sigmoid(gate)."""
+
+    is_open = True
+
+    def __init__(self, config: GlocEhrConfig):
+        super().__init__()
+        self.norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.attention = EhrAttention(config, config.hidden_size, config.hidden_size, config.num_attention_heads)
+        self.gate = nn.Parameter(torch.empty(1))  # FSDP2 cannot shard a scalar.
+
+    def forward(
+        self, hidden_states: torch.Tensor, memory: EhrMemory, states: torch.Tensor, mask: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        if not self.is_open:
+            return hidden_states
+        if torch.is_grad_enabled():
+            key_values = self.attention.key_values(states)
+        else:
+            if self not in memory.key_values:
+                memory.key_values[self] = self.attention.key_values(states)
+            key_values = memory.key_values[self]
+        return hidden_states + self.gate.sigmoid() * self.attention(self.norm(hidden_states), key_values, mask)

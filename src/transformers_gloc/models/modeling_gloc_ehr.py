@@ -1,0 +1,231 @@
+"""GLoC-EHR: a Qwen3 that reads a patient's record through a global and a local memory."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, Cache, DynamicCache
+from transformers import initialization as init
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.masking_utils import create_causal_mask
+from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.models.qwen3.modeling_qwen3 import (
+    Qwen3Attention,
+    Qwen3DecoderLayer,
+    Qwen3ForCausalLM,
+    Qwen3Model,
+    Qwen3PreTrainedModel,
+    Qwen3RMSNorm,
+    Qwen3RotaryEmbedding,
+)
+
+from .configuration_gloc_ehr import GlocEhrConfig
+from .modeling_ehr_encoder import EhrEncoder, EhrValueEmbedding
+from .modeling_ehr_memory import EhrMemory, EhrResampler, EhrSelector, GatedCrossAttention, Selection
+from .pipeline_gloc_ehr import EhrQuestionAnsweringPipeline
+
+
+def pop_ehr_inputs(inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """Take the record's tensors out of a batch."""
+    return {name: inputs.pop(name) for name in list(inputs) if name.startswith("ehr_") and name != "ehr_memory"}
+
+
+class GlocEhrDecoderLayer(Qwen3DecoderLayer):
+    """A Qwen3 block, followed by the cross-attentions that the config places after it."""
+
+    def __init__(self, config: GlocEhrConfig, layer_idx: int):
+        super().__init__(config, layer_idx)
+        if not config.use_qk_norm:
+            self.self_attn.q_norm, self.self_attn.k_norm = nn.Identity(), nn.Identity()
+        self.global_attn = GatedCrossAttention(config) if layer_idx in (config.global_layers or ()) else None
+        self.local_attn = GatedCrossAttention(config) if layer_idx in (config.local_layers or ()) else None
+
+    def forward(self, hidden_states: torch.Tensor, ehr_memory: EhrMemory | None = None, **kwargs: Any) -> torch.Tensor:
+        hidden_states = super().forward(hidden_states, **kwargs)
+        if ehr_memory is not None and self.global_attn is not None:
+            hidden_states = self.global_attn(hidden_states, ehr_memory, ehr_memory.global_states)
+        if ehr_memory is not None and self.local_attn is not None:
+            hidden_states = self.local_attn(hidden_states, ehr_memory, ehr_memory.local_states, ehr_memory.local_mask)
+        return hidden_states
+
+
+class GlocEhrPreTrainedModel(Qwen3PreTrainedModel):
+    config: GlocEhrConfig
+    config_class = GlocEhrConfig
+    _no_split_modules = ["GlocEhrDecoderLayer", "EhrEncoder", "EhrResampler", "EhrSelector"]
+    _can_record_outputs = {"hidden_states": GlocEhrDecoderLayer, "attentions": Qwen3Attention}
+    # The inserted memory attends in both directions, which needs an explicit mask.
+    _supports_flash_attn = False
+    _supports_flex_attn = False
+    _can_compile_fullgraph = False
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if isinstance(module, GatedCrossAttention):
+            init.constant_(module.gate, self.config.gate_init)
+        elif isinstance(module, EhrValueEmbedding):
+            init.normal_(module.gates, mean=0.5, std=0.5)
+        elif isinstance(module, EhrEncoder):
+            # Stand-ins of unit length, until training fills the table from the backbone.
+            init.normal_(module.descriptions, std=self.config.ehr_description_size**-0.5)
+            init.zeros_(module.description_centre)
+            init.zeros_(module.whitening)
+
+
+class GlocEhrModel(GlocEhrPreTrainedModel, Qwen3Model):
+    """The decoder with all that reads the record. TRL calls this model directly and applies the head itself."""
+
+    def __init__(self, config: GlocEhrConfig):
+        # Qwen3Model's constructor would build and initialise a second stack of blocks.
+        Qwen3PreTrainedModel.__init__(self, config)
+        self.padding_idx = config.pad_token_id
+        self.vocab_size = config.vocab_size
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, self.padding_idx)
+        self.layers = nn.ModuleList(GlocEhrDecoderLayer(config, index) for index in range(config.num_hidden_layers))
+        self.norm = Qwen3RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.rotary_emb = Qwen3RotaryEmbedding(config=config)
+        self.gradient_checkpointing = False
+        self.has_sliding_layers = False
+        self.ehr_encoder = EhrEncoder(config)
+        self.resampler = EhrResampler(config)
+        self.selector = EhrSelector(config)
+        self.post_init()
+
+    def encode_records(self, selection: Selection | None = None, **ehr_inputs: torch.Tensor) -> EhrMemory:
+        """Both memories of a batch of records, from the processor's `ehr_*` tensors."""
+        mask = ehr_inputs["ehr_attention_mask"].bool()
+        states = self.ehr_encoder(**ehr_inputs)
+        return EhrMemory(self.resampler(states, mask), *self.selector(states, mask, selection or Selection()))
+
+    @contextmanager
+    def without_routes(self, *routes: str) -> Iterator[None]:
+        """Close the "global" or "local" cross-attentions. The memory that replaces the placeholder stays."""
+        modules = [module for layer in self.layers for route in routes if (module := getattr(layer, f"{route}_attn"))]
+        try:
+            for module in modules:
+                module.is_open = False
+            yield
+        finally:
+            for module in modules:
+                module.is_open = True
+
+    def forward(
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        position_ids: torch.Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: torch.Tensor | None = None,
+        use_cache: bool | None = None,
+        ehr_memory: EhrMemory | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPast:
+        """Qwen3's forward pass, with the record as `ehr_*` tensors or as the `ehr_memory` made from them.
+
+        With neither, this is the plain backbone. A memory of n records serves a multiple of n rows, each record's
+        rows being consecutive.
+        """
+        if ehr_inputs := pop_ehr_inputs(kwargs):
+            ehr_memory = self.encode_records(None, **ehr_inputs)
+        is_start = cache is None or cache.get_seq_length() == 0
+        placeholders = None if input_ids is None else input_ids == self.config.ehr_token_id
+        if (is_start and ehr_memory is not None) or (placeholders is not None and placeholders.any()):
+            inputs_embeds = self._insert_memory(input_ids, placeholders, ehr_memory)
+            if cache is None and (self.config.use_cache if use_cache is None else use_cache) and not self.training:
+                cache = DynamicCache(config=self.config)
+            blocks = torch.where(placeholders, 0, -1)  # type: ignore[arg-type]
+            mask = create_causal_mask(self.config, inputs_embeds, attention_mask, cache, block_sequence_ids=blocks)
+            input_ids, attention_mask = None, {"full_attention": mask}  # type: ignore[assignment]
+        return super().forward(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=cache,
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            ehr_memory=ehr_memory,
+            **kwargs,
+        )
+
+    def _insert_memory(
+        self, input_ids: torch.Tensor | None, placeholders: torch.Tensor | None, memory: EhrMemory | None
+    ) -> torch.Tensor:
+        if memory is None:
+            raise ValueError("The prompt holds the <EMR> placeholder, but no record came with it.")
+        records, size, _ = memory.global_states.shape
+        if placeholders is None or (placeholders.sum(dim=1) != size).any():
+            raise ValueError(f"With a record, each row of `input_ids` needs {size} <EMR> tokens, in one forward pass.")
+        if len(placeholders) % records:
+            raise ValueError(f"{len(placeholders)} prompts cannot be shared evenly among {records} records.")
+        embeddings = self.embed_tokens(input_ids)
+        states = memory.global_states.repeat_interleave(len(placeholders) // records, dim=0)
+        return embeddings.masked_scatter(placeholders[..., None], states.to(embeddings.dtype))
+
+
+class GlocEhrForCausalLM(GlocEhrPreTrainedModel, Qwen3ForCausalLM):
+    def __init__(self, config: GlocEhrConfig):
+        Qwen3PreTrainedModel.__init__(self, config)
+        self.model = GlocEhrModel(config)
+        self.vocab_size = config.vocab_size
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.generation_config.suppress_tokens = [config.ehr_token_id]
+        self.post_init()
+
+    @classmethod
+    def from_backbone(cls, name_or_path: str | os.PathLike, **settings: Any) -> "GlocEhrForCausalLM":
+        """A pretrained Qwen3 or Llama with new EHR modules, in float32 so that the gates can learn.
+
+        `settings` are fields of `GlocEhrConfig`; `GlocEhrProcessor.model_settings` gives those that follow from a
+        vocabulary. Unless `ehr_token_id` is one of the backbone's rows, a row is added for it.
+        """
+        backbone_config = AutoConfig.from_pretrained(name_or_path)
+        settings.setdefault("ehr_token_id", backbone_config.vocab_size)
+        settings["vocab_size"] = max(backbone_config.vocab_size, settings["ehr_token_id"] + 1)
+        config = GlocEhrConfig.from_backbone(backbone_config, **settings)
+        backbone = AutoModelForCausalLM.from_pretrained(name_or_path, dtype=torch.float32)
+        backbone.resize_token_embeddings(config.vocab_size, mean_resizing=False)
+        model = cls(config)
+        model.load_state_dict(backbone.state_dict(), strict=False)
+        return model.eval()
+
+    @torch.no_grad()
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """`generate`, with each record encoded once before the first token."""
+        if ehr_inputs := pop_ehr_inputs(kwargs):
+            kwargs["ehr_memory"] = self.model.encode_records(None, **ehr_inputs)
+        return super().generate(*args, **kwargs)
+
+    def prepare_inputs_for_generation(
+        self,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        inputs_embeds: torch.Tensor | None = None,
+        ehr_memory: EhrMemory | None = None,
+        is_first_iteration: bool = False,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        inputs = super().prepare_inputs_for_generation(
+            input_ids,
+            attention_mask=attention_mask,
+            inputs_embeds=inputs_embeds,
+            ehr_memory=ehr_memory,
+            is_first_iteration=is_first_iteration,
+            **kwargs,
+        )
+        if is_first_iteration:
+            # For a static cache the parent has built a causal mask, which lacks the memory's two-way block.
+            inputs["attention_mask"] = attention_mask
+        return inputs
+
+    def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
+        """Save the model, and the code of the pipeline that its config names."""
+        super().save_pretrained(save_directory, *args, **kwargs)
+        if kwargs.get("is_main_process", True):
+            custom_object_save(EhrQuestionAnsweringPipeline, save_directory)
+
+
+GlocEhrForCausalLM.register_for_auto_class("AutoModelForCausalLM")

@@ -1,0 +1,150 @@
+"""The processor: a question and a record, up to a time, as the model's tensors."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
+from transformers.utils import cached_file
+
+from .ehr_events import Cut, Events, cut_record
+from .ehr_positions import Positions, make_positions, pad_positions
+from .ehr_records import RecordError
+from .ehr_tasks import TaskSpec
+from .ehr_vocabulary import EVENT_TYPES, STATISTICS, VOCABULARY_FILE, EhrVocabulary
+from .response_format import PLACEHOLDER, ResponseFormat
+
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+class GlocEhrProcessor(ProcessorMixin):
+    """Turns records into positions, each pointing back at its events, and questions into prompts.
+
+    Args:
+        tokenizer: The backbone's. It gains the `<EMR>` placeholder.
+        global_memory_size: Copies of the placeholder in a prompt.
+        pool_events: One position for each concept and stay. False gives the paper's one position an event.
+        max_positions: The static facts and the latest positions are kept, this many in all.
+        current_stay_only: Read nothing from before the latest admission but the static facts.
+        tasks: The trained tasks by name.
+        open_questions: Whether the backbone was pretrained, and so can read a question that it never trained on.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        vocabulary: EhrVocabulary,
+        global_memory_size: int = 64,
+        pool_events: bool = True,
+        max_positions: int = 2048,
+        current_stay_only: bool = False,
+        tasks: dict[str, TaskSpec | dict[str, Any]] | None = None,
+        open_questions: bool = True,
+    ):
+        tokenizer.add_tokens([PLACEHOLDER], special_tokens=True)
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token
+        super().__init__(tokenizer)
+        self._vocabulary = vocabulary
+        self.global_memory_size = global_memory_size
+        self.pool_events = pool_events
+        self.max_positions = max_positions
+        self.current_stay_only = current_stay_only
+        self.tasks = {name: TaskSpec(**task) if isinstance(task, dict) else task for name, task in (tasks or {}).items()}
+        self.open_questions = open_questions
+        self.format = ResponseFormat(tokenizer, global_memory_size)
+
+    @property
+    def vocabulary(self) -> EhrVocabulary:
+        return self._vocabulary
+
+    def __call__(
+        self,
+        text: str | Sequence[str],
+        records: Sequence[Any] | None = None,
+        prediction_time: Any = None,
+        return_tensors: str = "pt",
+        padding: bool = True,
+    ) -> BatchFeature:
+        """A batch for `forward` or `generate`, as torch tensors padded for generation.
+
+        Args:
+            text: One question a row.
+            records: One record a question, each a list of dicts, a data frame or an Arrow table of MEDS rows.
+            prediction_time: One time for all records, or one for each. By default, each record's last event.
+        """
+        if return_tensors != "pt" or not padding:
+            raise ValueError("The processor returns padded torch tensors only.")
+        questions = [text] if isinstance(text, str) else text
+        batch = self.format.pad([self.format.prompt(question, records is not None) for question in questions])
+        if records is not None:
+            is_single = isinstance(prediction_time, str) or not hasattr(prediction_time, "__len__")
+            times = [prediction_time] * len(records) if is_single else prediction_time
+            if not len(questions) == len(records) == len(times):
+                raise RecordError(
+                    f"Got {len(questions)} questions, {len(records)} records and {len(times)} prediction times. "
+                    "`records` is a list with one record for each question."
+                )
+            cuts = [self.cut(record, time) for record, time in zip(records, times, strict=True)]
+            batch |= pad_positions([self.positions(cut.events) for cut in cuts])
+        return BatchFeature(batch)
+
+    def cut(self, record: Any, prediction_time: Any = None) -> Cut:
+        return cut_record(record, prediction_time, self.vocabulary, self.current_stay_only)
+
+    def positions(self, events: Events) -> Positions:
+        if not len(events):
+            examples = ", ".join(sorted({concept.code for concept in self.vocabulary.concepts[-3:]}))
+            raise RecordError(
+                f"The record has no known event up to the prediction time. This model's codes look like {examples}."
+            )
+        return make_positions(events, self.vocabulary, self.pool_events, self.max_positions)
+
+    def find_task(self, task: str | None, question: str | None) -> TaskSpec:
+        """The trained task of that name or question, or an uncalibrated one where the backbone can read it."""
+        if (task is None) == (question is None):
+            raise RecordError("Give either a task or a question.")
+        for name, spec in self.tasks.items():
+            if name == task or (question is not None and spec.is_asked_by(question)):
+                return spec
+        if question and question.strip() and self.open_questions:
+            return TaskSpec(question)
+        known = "".join(f"\n  {name}: {spec.question}" for name, spec in self.tasks.items())
+        raise RecordError(f"This model was not trained on {task or question!r}. Its tasks and questions are:{known}")
+
+    def model_settings(self) -> dict[str, int]:
+        """The fields of `GlocEhrConfig` that must agree with this processor."""
+        return {
+            "ehr_token_id": self.format.placeholder[0],
+            "ehr_vocab_size": len(self.vocabulary),
+            "ehr_num_concepts": self.vocabulary.num_concepts,
+            "ehr_num_types": len(EVENT_TYPES),
+            "ehr_num_statistics": len(STATISTICS) if self.pool_events else 0,
+            "global_memory_size": self.global_memory_size,
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        """`processor_config.json`. The vocabulary has a file of its own."""
+        names = ("global_memory_size", "pool_events", "max_positions", "current_stay_only", "open_questions")
+        return {
+            **{name: getattr(self, name) for name in names},
+            "tasks": {name: asdict(task) for name, task in self.tasks.items()},
+            "processor_class": type(self).__name__,
+            "auto_map": {"AutoProcessor": "processing_gloc_ehr.GlocEhrProcessor"},
+        }
+
+    def to_json_file(self, json_file_path: str | os.PathLike) -> None:
+        """The last step of `save_pretrained`, before any upload: the vocabulary is written beside the config."""
+        super().to_json_file(json_file_path)
+        self.vocabulary.save(os.path.dirname(json_file_path))  # noqa: PTH120
+
+    @classmethod
+    def get_processor_dict(cls, name_or_path: str | os.PathLike, **kwargs: Any) -> tuple[dict[str, Any], dict]:
+        options = {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs}
+        settings, kwargs = super().get_processor_dict(name_or_path, **kwargs)
+        settings["vocabulary"] = EhrVocabulary.load(cached_file(name_or_path, VOCABULARY_FILE, **options))
+        return settings, kwargs
+
+
+GlocEhrProcessor.register_for_auto_class()
