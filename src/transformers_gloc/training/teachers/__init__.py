@@ -1,0 +1,1 @@
+"""Teachers: they write the rationales that SFT learns from."""
