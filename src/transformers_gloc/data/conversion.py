@@ -27,7 +27,15 @@ from .settings import DataSettings
 from .shards import write_events
 
 # Settings that shape the events, stays and built-in labels, and so cannot be applied to a dataset afterwards.
-_FIXED_SETTINGS = {"inpatient_concepts", "merge_gap_hours", "minimum_age", "end_of_source", "split_by_date"}
+_FIXED_SETTINGS = {
+    "inpatient_concepts",
+    "chart_hours",
+    "merge_gap_hours",
+    "minimum_age",
+    "end_of_source",
+    "split_by_date",
+    "keep_source_splits",
+}
 
 
 def convert(db: Database, source: Path, folder: Path) -> None:
@@ -60,7 +68,7 @@ def convert(db: Database, source: Path, folder: Path) -> None:
         "subjects": sum(patients.values()),
         "events": int(written.code_counts.sum()),
         "codes": len(codes),
-        **account_for_rows(extract.rows_read, extract.kept, written.moved, extract.dropped),
+        **account_for_rows(extract.rows_read, extract.kept, extract.moved, extract.dropped),
         "not_read": _not_read(source, extract),
         "remarks": dict(extract.remarks),
         "stays": _count_stays(db),
@@ -126,7 +134,7 @@ def _add_tasks(
 ) -> None:
     """Write the labels of the source's `own` tasks and of the user's, then the audit and the manifest."""
     event_files = [folder / name for name in manifest["event_files"]]
-    db.run(f"CREATE VIEW events AS FROM {parquet(*event_files)}")
+    db.run(f"CREATE VIEW known_events AS FROM {parquet(*event_files)}")
     db.run(f"CREATE VIEW code_table AS FROM {parquet(folder / 'metadata' / 'codes.parquet')}")
     (folder / "labels").mkdir(exist_ok=True)
     added: dict[str, Task] = {}

@@ -64,6 +64,7 @@ class Extract:
         self.db = db
         self.rows_read: dict[str, int] = {}
         self.kept: Counter[str] = Counter()
+        self.moved: Counter[tuple[str, str]] = Counter()
         self.dropped: Counter[tuple[str, str]] = Counter()
         self.remarks: Counter[str] = Counter()
         self.files_read: set[Path] = set()

@@ -75,9 +75,6 @@ def _inputs(source: Path, settings: DataSettings) -> list[Path]:
     for path in paths:
         if not path.exists():
             raise InputError(f"{path} does not exist.")
-    for name, path in settings.labels.items():
-        if path.is_dir() and not any(walk(path)):
-            raise InputError(f"{path}, given for the labels of {name}, is an empty folder.")
     return [path.resolve() for path in paths]
 
 

@@ -57,12 +57,14 @@ class DataSettings(BaseModel):
     notes: Path | None = Field(default=None, description="Folder of MIMIC-IV-Note, if it lies elsewhere.")
     date_order: Literal["day-first", "month-first"] | None = Field(default=None, description="For 01/02/2024.")
     inpatient_concepts: list[int] = Field(default=[], description="Further OMOP visit concepts that are stays.")
+    chart_hours: int = Field(default=4, ge=0, le=24, description="Thins MIMIC-IV's ICU chart; 0 keeps all of it.")
 
     merge_gap_hours: float = Field(default=24, ge=0, le=1e5, description="Visits this close together are one stay.")
     minimum_age: int = Field(default=18, ge=0, le=150, description="Younger patients' stays get no built-in labels.")
     end_of_source: date | None = Field(default=None, description="The last day that the source covers.")
 
     seed: int = Field(default=0, description="Of the hash that splits patients.")
+    keep_source_splits: bool = Field(default=True, description="Use the source's own splits, if it has any.")
     split_by_date: bool = Field(default=False, description="Split 70/10/20 by the date of each patient's first stay.")
 
     labels: dict[TaskName, Path] = Field(default={}, description="Your own tasks: a label file for each.")

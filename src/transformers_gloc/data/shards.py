@@ -1,6 +1,5 @@
 """Writing the events: sorted once, streamed into Parquet files, and counted on the way."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,7 +23,6 @@ class Written:
 
     code_counts: np.ndarray
     files: list[Path] = field(default_factory=list)
-    moved: Counter[tuple[str, str]] = field(default_factory=Counter)
 
 
 def write_events(extract: Extract, codes: pa.Table, folder: Path) -> Written:
@@ -75,15 +73,15 @@ def _count(batch: pa.RecordBatch, extract: Extract, written: Written) -> pa.Reco
     rules = batch["rule"].to_numpy()
     counted = batch["counted"].to_numpy(zero_copy_only=False)
     width = len(RULES) + 1
-    outcomes = np.bincount((batch["source_table"].to_numpy().astype(np.int64) * width + rules) * 2 + counted)
+    outcomes = np.bincount((batch["source_table"].to_numpy().astype(np.int64) * width + rules)[counted])
     for outcome in np.flatnonzero(outcomes).tolist():
-        table, rule, rows = extract.tables[outcome // 2 // width], outcome // 2 % width, int(outcomes[outcome])
-        if rule and rule not in _DROPS:
-            written.moved[table, RULES[rule - 1].name] += rows
-        if outcome % 2 and rule in _DROPS:
+        table, rule, rows = extract.tables[outcome // width], outcome % width, int(outcomes[outcome])
+        if rule in _DROPS:
             extract.dropped[table, RULES[rule - 1].name] += rows
-        elif outcome % 2:
-            extract.kept[table] += rows
+            continue
+        extract.kept[table] += rows
+        if rule:
+            extract.moved[table, RULES[rule - 1].name] += rows
     dropped = np.isin(rules, _DROPS)
     batch = batch.filter(pa.array(~dropped)) if dropped.any() else batch
     written.code_counts += np.bincount(batch["code_number"].to_numpy(), minlength=len(written.code_counts))

@@ -7,6 +7,7 @@ from .extract import ADMISSION, BIRTH, DEATH, DISCHARGE, FEMALE, MALE, Extract
 
 # Events of which a patient or a stay has exactly one. They are taken out of the stream and written anew.
 MILESTONES = (BIRTH, DEATH, FEMALE, MALE, ADMISSION, DISCHARGE)
+DATE_ONLY = "date with no time, to the end of that day"
 _YEAR = timedelta(days=365)
 
 
@@ -33,11 +34,14 @@ def collect_milestones(extract: Extract) -> None:
     """)
     _pair_admissions(db)
     for position, table in enumerate(extract.tables):
-        if db.value(f"SELECT count(*) FROM milestones WHERE source_table = {position}"):
-            extract.count(table, f"SELECT dropped FROM milestones WHERE source_table = {position} AND NOT derived")
+        rows = f"FROM milestones WHERE source_table = {position} AND NOT derived"
+        extract.count(table, f"SELECT dropped {rows}")
+        if dates := db.value(f"SELECT count(*) {rows} AND day_only AND dropped IS NULL AND code <> '{BIRTH}'"):
+            extract.moved[table, DATE_ONLY] += dates
     extract.remark(
         "patients listed twice with a different sex",
-        "SELECT count(DISTINCT subject_id) FROM milestones WHERE topic = 'GENDER' AND dropped LIKE '%conflict'",
+        """SELECT count(*) FROM (SELECT subject_id FROM milestones WHERE topic = 'GENDER'
+                                 GROUP BY subject_id HAVING count(DISTINCT code) > 1)""",
     )
 
 

@@ -55,7 +55,7 @@ def assign_splits(extract: Extract) -> str:
 
     if settings.split_by_date:
         method, split = "by date of first stay", shares("coalesce(earlier, 0)")
-    elif given:
+    elif given and settings.keep_source_splits:
         method = "the source's own"
         # Patients whom the source assigns to no split of ours stay out of its test set, so that it remains comparable.
         training = "'train'" if "tuning" in given else f"if({draw} < 7 / 8, 'train', 'tuning')"

@@ -77,7 +77,7 @@ def load(
 
 def _require(file: Path, found: Scan, named: Collection[str], required: Collection[str]) -> None:
     for choices in required:
-        if not any(column in named for column in choices.split("|")):
+        if not any(column in named or column in found.columns for column in choices.split("|")):
             header = ", ".join(found.columns)[:300]
             raise InputError(f"{file} has no column {choices.replace('|', ' or ')}. Its header reads: {header}")
 

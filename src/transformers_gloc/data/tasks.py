@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from ..errors import InputError
 from .database import Database, listed, quote
 from .dataset import SPLITS, Task
+from .files import table_name, walk
 from .settings import Threshold
 from .spellings import Kind
 from .subjects import refuse_rounded_ids, subject_id
@@ -21,6 +22,11 @@ MORTALITY = Task("mortality", "Will this patient die in hospital?", "admission",
 LONG_STAY = Task("long_stay", "Will this hospital stay last 7 days or more?", "admission", 24)
 READMISSION = Task("readmission", "Will this patient be readmitted within 30 days of discharge?", "discharge", 0)
 
+LABEL_COLUMNS = {
+    "subject_id|patient_id|person_id": Kind.ID,
+    "prediction_time": Kind.TIME,
+    "boolean_value|label|value": Kind.FLAG,
+}
 _LABEL_SCHEMA = pa.schema(
     [("subject_id", pa.int64()), ("prediction_time", pa.timestamp("us")), ("boolean_value", pa.bool_())]
 )
@@ -39,6 +45,11 @@ class Cohort:
     exclusions: dict[str, str]
     label: str
     requested: bool = False  # By the user, for whom a task with one class is an error.
+
+
+def default_question(name: str) -> str:
+    built_in_questions = {task.name: task.question for task in (MORTALITY, LONG_STAY, READMISSION)}
+    return built_in_questions.get(name, f"Will this patient have {name.replace('_', ' ').replace('-', ' ')}?")
 
 
 def _stay_exclusions(minimum_age: int) -> dict[str, str]:
@@ -76,7 +87,7 @@ def threshold(db: Database, name: str, limit: Threshold) -> Cohort:
     codes = db.rows(f"SELECT code, description FROM code_table WHERE {matches} ORDER BY code")
     if not codes:
         raise InputError(f"Task {name}: the source has none of the codes {', '.join(limit.codes)}.")
-    values = f"FROM events WHERE code IN {listed(code for code, _ in codes)} AND numeric_value IS NOT NULL"
+    values = f"FROM known_events WHERE code IN {listed(code for code, _ in codes)} AND numeric_value IS NOT NULL"
     units = [unit for (unit,) in db.rows(f"SELECT min(unit) {values} AND unit IS NOT NULL GROUP BY lower(unit)")]
     accepted = [unit.lower() for unit in limit.units or units[:1]]
     if units and (not {unit.lower() for unit in units} & set(accepted) or len(units) > 1 and not limit.units):
@@ -112,16 +123,13 @@ def from_source(db: Database, task: Task) -> Cohort:
 
 
 def from_file(db: Database, name: str, file: Path) -> Cohort:
-    columns = {
-        "subject_id|patient_id|person_id": Kind.ID,
-        "prediction_time": Kind.TIME,
-        "boolean_value|label|value": Kind.FLAG,
-    }
-    load(db, "label_file", [file], columns, ["subject_id", "prediction_time", "boolean_value"])
+    """A label file, or a folder of them, as ACES writes one for each shard."""
+    files = [part for part in walk(file) if table_name(part)] if file.is_dir() else [file]
+    load(db, "label_file", files, LABEL_COLUMNS, ["subject_id", "prediction_time", "boolean_value"])
     refuse_rounded_ids(db, "label_file", "subject_id", str(file))
     rows = """SELECT subject_id AS subject, prediction_time AS time, boolean_value AS value FROM label_file
         WHERE subject_id IS NOT NULL OR prediction_time IS NOT NULL OR boolean_value IS NOT NULL"""
-    task = Task(name, f"Will this patient have {name.replace('_', ' ').replace('-', ' ')}?")
+    task = Task(name, default_question(name))
     return replace(_given(db, task, rows, str(file)), requested=True)
 
 
@@ -130,7 +138,7 @@ def _given(db: Database, task: Task, rows: str, origin: str) -> Cohort:
     db.run(f"""
         CREATE OR REPLACE TABLE given_labels AS
         SELECT subject, {subject_id("subject")} AS subject_id, time AS prediction_time, value FROM ({rows});
-        CREATE TABLE IF NOT EXISTS first_events AS SELECT subject_id, min(time) AS first_time FROM events GROUP BY ALL
+        CREATE TABLE IF NOT EXISTS first_events AS SELECT subject_id, min(time) AS first_time FROM known_events GROUP BY ALL
     """)
     for subject, time in db.rows("""
         SELECT min(subject), prediction_time FROM given_labels WHERE subject IS NOT NULL AND prediction_time IS NOT NULL

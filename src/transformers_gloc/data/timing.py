@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from .database import Database, listed
 from .extract import ADMISSION, DEATH, DISCHARGE
-from .stays import MILESTONES
+from .stays import DATE_ONLY, MILESTONES
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,12 @@ RULES = (
     Rule("billed code, to the end of its stay", "billed AND stay IS NOT NULL", _STAY_END),
     Rule("diagnosis stamped at admission, to the end of its stay", "coded_late AND time IS NOT NULL", _STAY_END),
     Rule("no time, to the end of its stay", "coded_late", "stay_end"),
-    Rule("billed code, to the end of its visit", "billed AND (visit_end > earliest OR time IS NULL AND visit_end IS NOT NULL)", "visit_end"),
+    Rule("billed code, to the end of its visit", "billed AND visit_end > coalesce(earliest, '-infinity')", "visit_end"),
     Rule("no time", "time IS NULL AND NOT (static AND never_timed)", None),
     Rule("total or length, to the end of its period", "period_end > time AND period_end = earliest", "earliest"),
     Rule("result, to the time that it was stored", "stored > time AND stored = earliest", "earliest"),
-    Rule("date with no time, to the end of that day", "day_only", "earliest"),
-)  # fmt: skip
-DEATH_DATE = len(RULES)
+    Rule(DATE_ONLY, "day_only", "earliest"),
+)
 
 
 def take_census(db: Database) -> None:
@@ -59,15 +58,17 @@ def known_events(db: Database) -> str:
                arg_max_null(stays."end", stay) AS stay_end, min(visits.opens) AS visit_opens
         FROM visits LEFT JOIN visit_stays USING (visit_number) LEFT JOIN stays USING (stay, subject_id)
         WHERE visit IS NOT NULL GROUP BY ALL;
-        CREATE TABLE admission_times AS SELECT DISTINCT subject_id, opens FROM visits JOIN visit_stays USING (visit_number)
+        CREATE TABLE admission_times AS
+        SELECT DISTINCT subject_id, opens FROM visits JOIN visit_stays USING (visit_number)
     """)
     rule = " ".join(f"WHEN {rule.applies} THEN {number}" for number, rule in enumerate(RULES, 1))
     known = " ".join(f"WHEN {number} THEN {rule.known}" for number, rule in enumerate(RULES, 1) if rule.known)
     return f"""
         WITH dated AS (
             -- Coders give a diagnosis a date, whatever else its table holds, so midnight there is no time of day.
-            SELECT e.* REPLACE (time IS NOT NULL AND (e.day_only OR dates OR (billed OR diagnosis) AND is_midnight(time))
-                                AS day_only),
+            SELECT e.* REPLACE (
+                       time IS NOT NULL AND (day_only OR dates OR (billed OR diagnosis) AND is_midnight(time))
+                       AS day_only),
                    subject_id, position, code_number, never_timed
             FROM source_events e JOIN numbered_census USING (source_table, code) JOIN placed_subjects USING (subject)
             WHERE dropped IS NULL
@@ -106,7 +107,7 @@ def known_events(db: Database) -> str:
                CAST(CASE WHEN known_time = time THEN 0 ELSE rule END AS UTINYINT) AS rule, NOT derived AS counted
         FROM known
         UNION ALL BY NAME
-        SELECT position, time, code_number, source_table, source_row, CAST(rule AS UTINYINT) AS rule, false AS counted
+        SELECT position, time, code_number, source_table, source_row, CAST(0 AS UTINYINT) AS rule, false AS counted
         FROM ({_MILESTONE_EVENTS}) JOIN subjects USING (subject_id) JOIN codes USING (code)
     """
 
@@ -116,11 +117,10 @@ def _finite(column: str) -> str:
 
 
 _MILESTONE_EVENTS = f"""
-    SELECT subject_id, if(code = '{DEATH}' AND day_only, day_end(time), time) AS time, code, source_table, source_row,
-           if(code = '{DEATH}' AND day_only, {DEATH_DATE}, 0) AS rule
+    SELECT subject_id, if(code = '{DEATH}' AND day_only, day_end(time), time) AS time, code, source_table, source_row
     FROM milestones WHERE dropped IS NULL AND code NOT IN ('{ADMISSION}', '{DISCHARGE}')
-    UNION ALL SELECT subject_id, start, '{ADMISSION}', source_table, first_row, 0 FROM stays
-    UNION ALL SELECT subject_id, "end", '{DISCHARGE}', source_table, last_row, 0 FROM stays WHERE "end" IS NOT NULL
-    UNION ALL SELECT subject_id, death, '{DEATH}', source_table, last_row, 0 FROM stays
+    UNION ALL SELECT subject_id, start, '{ADMISSION}', source_table, first_row FROM stays
+    UNION ALL SELECT subject_id, "end", '{DISCHARGE}', source_table, last_row FROM stays WHERE "end" IS NOT NULL
+    UNION ALL SELECT subject_id, death, '{DEATH}', source_table, last_row FROM stays
               WHERE recorded_death IS NULL AND death = "end"
 """

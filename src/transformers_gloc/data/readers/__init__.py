@@ -4,11 +4,16 @@ from pathlib import Path
 
 from ...errors import InputError
 from ..extract import Extract
-from . import physionet
+from . import ehrshot, meds, mimic, omop, physionet, table
 
 # In the order in which they are tried: a plain table is whatever no other format claims.
 READERS = {
     "physionet2012": physionet,
+    "ehrshot": ehrshot,
+    "meds": meds,
+    "omop": omop,
+    "mimic-iv": mimic,
+    "table": table,
 }
 
 

@@ -1,0 +1,101 @@
+"""The Medical Event Data Standard, versions 0.3 and 0.4."""
+
+import json
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+from ...errors import InputError
+from ..database import parquet, quote
+from ..dataset import SPLITS, Task
+from ..extract import Extract
+from ..files import is_parquet, walk
+from ..spellings import Kind
+from ..tables import load, reading
+from ..tasks import LABEL_COLUMNS, default_question
+from .event_stream import read_events
+
+LAYOUT = "data/**/*.parquet, and usually metadata/"
+
+
+def _parquet_files(folder: Path) -> list[Path]:
+    return [file for file in walk(folder) if is_parquet(file)]
+
+
+def recognises(source: Path) -> bool:
+    files = _parquet_files(source / "data")
+    if not files:
+        return False
+    with reading(files[0]):
+        return (source / "metadata" / "dataset.json").exists() or "code" in pq.read_schema(files[0]).names
+
+
+def read(source: Path, extract: Extract) -> None:
+    shards = _parquet_files(source / "data")
+    read_events(extract, shards)
+    _read_codes(source / "metadata" / "codes.parquet", extract)
+    _read_splits(source, shards, extract)
+    _read_labels(source / "labels", extract)
+    if (description := source / "metadata" / "dataset.json").exists():
+        try:
+            extract.name = str(json.loads(description.read_bytes()).get("dataset_name") or source.name)
+        except (ValueError, AttributeError) as error:
+            raise InputError(f"{description} is not a JSON object: {error}") from error
+
+
+def _read_codes(file: Path, extract: Extract) -> None:
+    if not file.exists():
+        return
+    extract.files_read.add(file)
+    with reading(file):
+        columns = extract.db.columns(f"FROM {parquet(file)}")
+        if "code" not in columns:
+            raise InputError(f"{file} has no column code.")
+        description = "description" if "description" in columns else "NULL"
+        parents = "parent_codes" if columns.get("parent_codes", "").endswith("[]") else "NULL"
+        extract.db.run(f"INSERT INTO dictionary SELECT trim(code), {description}, {parents} FROM {parquet(file)}")
+    # MIMIC's conversion describes a test in one of its units only, and gives an infusion's start and end one name.
+    extract.db.run(r"""
+        UPDATE dictionary SET description = description || if(code LIKE '%END//%', ', ended', ', started')
+        WHERE regexp_matches(code, '^(INFUSION_|PROCEDURE//)(START|END)//') AND description <> '';
+        INSERT INTO dictionary
+        SELECT m.code, d.description, d.parent_codes FROM meanings m
+        JOIN dictionary d ON regexp_extract(d.code, '^LAB//\d+') = nullif(regexp_extract(m.code, '^LAB//\d+'), '')
+        WHERE m.code NOT IN (SELECT code FROM dictionary WHERE code IS NOT NULL AND description <> '')
+    """)
+
+
+def _read_splits(source: Path, shards: list[Path], extract: Extract) -> None:
+    """From the table of splits and from the folders that the shards lie in, which must agree."""
+    files = [source / "metadata" / f"{name}_splits.parquet" for name in ("subject", "patient")]
+    columns = {"subject_id|patient_id": Kind.ID, "split": Kind.TEXT}
+    extract.load_lookup("listed_splits", [file for file in files if file.exists()], columns, ["subject_id", "split"])
+    extract.db.run("INSERT INTO source_splits SELECT subject_id, split FROM listed_splits")
+    first = 0
+    for shard in shards:
+        rows = pq.read_metadata(shard).num_rows
+        if (folder := shard.relative_to(source / "data").parts[0]) in SPLITS:
+            extract.db.run(f"""
+                INSERT INTO source_splits SELECT DISTINCT subject_id, '{folder}' FROM events_cells
+                WHERE rowid >= {first} AND rowid < {first + rows}
+            """)
+        first += rows
+
+
+def _read_labels(folder: Path, extract: Extract) -> None:
+    """`labels/<task>.parquet`, or shards under `labels/<task>/`."""
+    files: dict[str, list[Path]] = defaultdict(list)
+    for file in _parquet_files(folder):
+        files[re.sub(r"[^A-Za-z0-9_-]", "_", file.relative_to(folder).parts[0].removesuffix(".parquet"))].append(file)
+    for name, parts in files.items():
+        extract.files_read.update(parts)
+        load(extract.db, "shipped", parts, LABEL_COLUMNS, ["subject_id", "prediction_time"])
+        if not extract.db.value("SELECT count(boolean_value) FROM shipped"):
+            extract.skipped_tasks[name] = "its labels are not yes or no"
+            continue
+        extract.tasks[name] = Task(name, default_question(name))
+        extract.db.run(f"""
+            INSERT INTO source_labels SELECT {quote(name)}, subject_id, prediction_time, boolean_value FROM shipped
+        """)

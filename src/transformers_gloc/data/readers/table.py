@@ -1,0 +1,27 @@
+"""A plain table of events."""
+
+from pathlib import Path
+
+from ..extract import Extract
+from ..files import table_name, walk, without_copies
+from .event_stream import read_events
+
+LAYOUT = "one CSV or Parquet file with subject_id, time and code, alone or as events.* in its folder"
+
+
+def _files(source: Path) -> list[Path]:
+    if source.is_file():
+        return [source] if table_name(source) else []
+    tables = [file for file in walk(source) if table_name(file) and file.suffix.lower() != ".txt"]
+    named = [file for file in tables if table_name(file) == "events" and file.parent == source]
+    if named or len({table_name(file) for file in tables}) == 1:
+        return without_copies(named or tables)
+    return []
+
+
+def recognises(source: Path) -> bool:
+    return bool(_files(source))
+
+
+def read(source: Path, extract: Extract) -> None:
+    read_events(extract, _files(source))
