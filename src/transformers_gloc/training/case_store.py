@@ -1,0 +1,115 @@
+"""Records cut at every time that a run needs, in a memory-mapped Arrow file, and the cases that point at them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from datetime import datetime
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..data import PreparedDataset
+from ..errors import InputError
+from ..models.ehr_events import Events, cut_record
+from ..models.ehr_records import Record
+from ..models.ehr_vocabulary import EhrVocabulary
+from ..progress import progress
+
+EVENTS_FILE, CASES_FILE = "events.arrow", "cases.parquet"
+RECORDS_A_BATCH = 512
+COLUMNS = [field.name for field in fields(Events)]
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """A record at one time: with a task and its label, or a whole stay with its discharge note's hospital course."""
+
+    record: int
+    subject_id: int
+    prediction_time: datetime
+    split: str
+    hours_since_admission: float
+    task: str | None = None
+    label: bool | None = None
+    course: str | None = None
+
+
+class CaseStore:
+    def __init__(self, folder: Path):
+        self.cases = [Case(**row) for row in pq.read_table(folder / CASES_FILE).to_pylist()]
+        self._file = pa.ipc.open_file(pa.memory_map(str(folder / EVENTS_FILE)))
+        self._batch = cache(self._read_batch)
+
+    def _read_batch(self, index: int) -> tuple[np.ndarray, Events]:
+        columns = self._file.get_batch(index).columns
+        return columns[0].offsets.to_numpy(), Events(*(column.values.to_numpy() for column in columns))
+
+    def events(self, record: int) -> Events:
+        batch, row = divmod(record, RECORDS_A_BATCH)
+        offsets, events = self._batch(batch)
+        return events[offsets[row] : offsets[row + 1]]
+
+    def labelled(self, split: str, task: str | None = None) -> list[Case]:
+        return [case for case in self.cases if case.split == split and case.task and task in (None, case.task)]
+
+    def stays(self, split: str) -> list[Case]:
+        """Whole stays or, for a source that has none, each record of a labelled case."""
+        stays = [case for case in self.cases if case.split == split and case.task is None]
+        return stays or list({case.record: case for case in self.labelled(split)}.values())
+
+
+def write_case_store(folder: Path, dataset: PreparedDataset, vocabulary: EhrVocabulary) -> CaseStore:
+    """Cut each record for its labels and, outside the held-out split, at the end of each stay."""
+    cases: list[dict[str, Any]] = []
+    records = _cut_records(dataset, vocabulary, cases)
+    batches = map(_as_batch, iter(lambda: list(islice(records, RECORDS_A_BATCH)), []))
+    if (first := next(batches, None)) is None:
+        raise InputError("No case has an event of a code that enough training patients share.")
+    with pa.ipc.new_file(folder / EVENTS_FILE, first.schema) as writer:
+        writer.write_batch(first)
+        for batch in batches:
+            writer.write_batch(batch)
+    pq.write_table(pa.Table.from_pylist(cases), folder / CASES_FILE)
+    return CaseStore(folder)
+
+
+def _as_batch(records: list[Events]) -> pa.RecordBatch:
+    offsets = np.cumsum([0, *map(len, records)])
+    values = (np.concatenate([getattr(events, name) for events in records]) for name in COLUMNS)
+    return pa.record_batch([pa.LargeListArray.from_arrays(offsets, column) for column in values], names=COLUMNS)
+
+
+def _cut_records(dataset: PreparedDataset, vocabulary: EhrVocabulary, cases: list[dict[str, Any]]) -> Iterator[Events]:
+    """Yields each cut that holds a known event, and appends the cases that use it to `cases`."""
+    splits = {row["subject_id"]: row["split"] for row in dataset.splits().to_pylist()}
+    labels, stays = defaultdict(list), defaultdict(list)
+    for task in dataset.tasks:
+        for row in dataset.labels(task).to_pylist():
+            labels[row["subject_id"]].append((row["prediction_time"], task, row["boolean_value"], None))
+    for split in ("train", "tuning"):
+        for stay in dataset.stays(split).to_pylist():
+            stays[stay["subject_id"]].append(stay)
+    subjects, count = sorted({*labels, *stays}), 0
+    for subject, table in progress(dataset.records(subjects), "Cutting records", len(subjects)):
+        record = Record.of(table)
+        wanted = defaultdict(list)
+        ends = [(_last_event(record, stay["end"]), None, None, stay["hospital_course"]) for stay in stays[subject]]
+        for time, *case in labels[subject] + ends:
+            wanted[time].append(dict(zip(("task", "label", "course"), case, strict=True)))
+        for time, users in wanted.items():
+            if len((cut := cut_record(record, time, vocabulary, dataset.current_stay_only)).events):
+                shared = {"record": count, "subject_id": subject, "prediction_time": time, "split": splits[subject]}
+                cases += [{**shared, "hours_since_admission": cut.hours_since_admission, **user} for user in users]
+                count += 1
+                yield cut.events
+
+
+def _last_event(record: Record, end: datetime | None) -> datetime:
+    """A source may stop recording before a stay ends, and the gap would tell how long the stay was."""
+    times = record.time[record.time <= np.datetime64(end or datetime.max)]
+    return times.max().item() if len(times) else end or datetime.max

@@ -1,0 +1,102 @@
+"""Stage `encoder`: pre-training by masked prediction and description contrast."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+from torch.nn import functional
+from transformers import Trainer, TrainingArguments
+
+from ..models import GlocEhrConfig
+from ..models.ehr_events import Events
+from ..models.ehr_positions import Positions, pad_positions
+from ..models.ehr_vocabulary import MASK_ID, EhrVocabulary
+from ..models.modeling_ehr_encoder import EhrEncoder
+from ..models.modeling_gloc_ehr import GlocEhrPreTrainedModel
+from .case_store import Case
+from .descriptions import DESCRIPTIONS_FILE
+from .loop import fit, make_arguments
+from .sampling import Examples, count_steps, draw, examples_a_step
+from .workspace import Workspace
+
+ENCODER_FILE = "encoder.safetensors"
+ONE_VISIT, LATEST_TRAJECTORY = 0.6, 0.3
+CONTRAST_TEMPERATURE = 0.07
+
+
+class EncoderForPretraining(GlocEhrPreTrainedModel):
+    def __init__(self, config: GlocEhrConfig, contrast_weight: float):
+        super().__init__(config)
+        self.contrast_weight = contrast_weight
+        self.ehr_encoder = EhrEncoder(config)
+        self.token_head = nn.Linear(config.ehr_hidden_size, config.ehr_vocab_size)
+        self.description_head = nn.Linear(config.ehr_hidden_size, config.ehr_description_size)
+        self.post_init()
+
+    accepts_loss_kwargs = False
+
+    def forward(self, labels: torch.Tensor, **ehr_inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+        """`labels` is `(records, positions)`: the hidden token at a masked position, else -100."""
+        is_masked = labels != -100
+        states, targets = self.ehr_encoder(**ehr_inputs)[is_masked], labels[is_masked]
+        distinct, target_of = targets.unique(return_inverse=True)
+        predicted = functional.normalize(self.description_head(states), dim=-1)
+        similarities = predicted @ self.ehr_encoder.descriptions[distinct].T / CONTRAST_TEMPERATURE
+        contrast = functional.cross_entropy(similarities, target_of)
+        return {"loss": functional.cross_entropy(self.token_head(states), targets) + self.contrast_weight * contrast}
+
+
+def pretrain_encoder(workspace: Workspace, folder: Path) -> None:
+    settings, seed, vocabulary = workspace.recipe.encoder, workspace.recipe.seed, workspace.vocabulary
+    model = EncoderForPretraining(workspace.config(), settings.contrast_weight)
+    model.ehr_encoder.load_state_dict(load_file(workspace.folder("descriptions") / DESCRIPTIONS_FILE), strict=False)
+
+    def collate(pairs: list[tuple[Case, int]]) -> dict[str, torch.Tensor]:
+        batch = []
+        for case, view in pairs:
+            random = np.random.default_rng(view)
+            positions = workspace.processor.positions(sample_view(workspace.store.events(case.record), random))
+            masked = choose_masked(positions, vocabulary, settings.mask_share, random)
+            positions.inputs["labels"] = np.full(len(positions), -100)
+            positions.inputs["labels"][masked] = positions.token_ids[masked]
+            hide(positions, masked, vocabulary, random.random(len(masked)) < settings.keep_concept)
+            batch.append(positions)
+        inputs = pad_positions(batch)
+        return inputs | {"labels": inputs["labels"].masked_fill(~inputs["ehr_attention_mask"], -100)}
+
+    stays = workspace.store.stays("train")
+    if steps := count_steps(settings, len(stays)):
+        examples = Examples(draw(stays, steps * examples_a_step(settings), seed), [], collate)
+        arguments = make_arguments(TrainingArguments, settings, folder / "loop", steps, seed, None)
+        fit(Trainer(model, arguments, **examples.trainer_arguments()), "Masked prediction")
+    save_file(model.ehr_encoder.state_dict(), folder / ENCODER_FILE)
+
+
+def sample_view(events: Events, random: np.random.Generator) -> Events:
+    """One visit, the latest trajectory or a run of visits, each with the static facts."""
+    kind = random.random()
+    if ONE_VISIT <= kind < ONE_VISIT + LATEST_TRAJECTORY or not events.stay.any():
+        return events
+    first, last = np.sort(random.choice(np.unique(events.stay), 1 if kind < ONE_VISIT else 2))[[0, -1]]
+    return events[((first <= events.stay) & (events.stay <= last)) | np.isnan(events.hours)]
+
+
+def choose_masked(
+    positions: Positions, vocabulary: EhrVocabulary, share: float, random: np.random.Generator, most: int | None = None
+) -> np.ndarray:
+    """That share of the positions that are findings, and at least one position."""
+    eligible = np.flatnonzero(vocabulary.is_citable[positions.token_ids])
+    eligible = eligible if len(eligible) else np.arange(len(positions))
+    return random.permutation(eligible)[: max(1, round(share * len(eligible)))][:most]
+
+
+def hide(positions: Positions, masked: np.ndarray, vocabulary: EhrVocabulary, keep_concept: np.ndarray | bool) -> None:
+    """Take the id, the description and the values from `masked` positions. One with levels may keep its concept."""
+    inputs = positions.inputs
+    concepts = inputs["ehr_concept_ids"][masked]
+    shown = np.where(keep_concept & vocabulary.is_numeric[concepts], concepts, MASK_ID)
+    inputs["ehr_input_ids"][masked] = inputs["ehr_concept_ids"][masked] = shown
+    if "ehr_values" in inputs:
+        inputs["ehr_values"][masked] = 0

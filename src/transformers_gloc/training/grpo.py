@@ -1,0 +1,72 @@
+"""Stage `grpo`: reinforce right answers and evidence that the record supports."""
+
+from functools import lru_cache, partial
+from pathlib import Path
+
+from trl import GRPOConfig
+
+from ..models import GlocEhrForCausalLM
+from ..models.ehr_positions import Positions
+from .grpo_trainer import GlocGrpoTrainer, GrpoExample
+from .loop import fit, make_arguments, train_only
+from .rationales import attribute_views
+from .sampling import count_steps, draw, examples_a_step
+from .workspace import Workspace
+
+
+def train_grpo(workspace: Workspace, folder: Path) -> None:
+    # TRL loads the reference from the folder that the policy came from.
+    model, settings = workspace.load_model("sft"), workspace.recipe.grpo
+    steps = count_steps(settings, len(workspace.store.labelled("train")))
+    if steps and train_only(model, settings.train):
+        fit(make_trainer(workspace, model, folder / "loop", steps), "GRPO")
+    workspace.save_model(model, folder)
+
+
+def make_trainer(workspace: Workspace, model: GlocEhrForCausalLM, folder: Path, steps: int) -> GlocGrpoTrainer:
+    settings = workspace.recipe.grpo
+    own = {
+        "per_device_train_batch_size": settings.batch_size * settings.completions,
+        "num_generations": settings.completions,
+        "max_completion_length": settings.max_completion_tokens,
+        "temperature": settings.temperature,
+        "beta": settings.beta,
+        "epsilon": settings.epsilon,
+        "loss_type": "grpo",
+        "scale_rewards": "group",
+        "num_iterations": 1,
+        "shuffle_dataset": False,
+        "log_multimodal": False,
+        "generation_kwargs": {"suppress_tokens": [model.config.ehr_token_id], "use_cache": True},
+    }
+    arguments = make_arguments(GRPOConfig, settings, folder, steps, workspace.recipe.seed, None, **own)
+    examples = _examples(workspace, model, steps * examples_a_step(settings))
+    return GlocGrpoTrainer(model, arguments, examples, workspace.processor.format, settings)
+
+
+def _examples(workspace: Workspace, model: GlocEhrForCausalLM, count: int) -> list[GrpoExample]:
+    """Prompts balanced by task and label."""
+    settings, vocabulary = workspace.recipe.grpo, workspace.vocabulary
+    views = draw(workspace.store.labelled("train"), count, workspace.recipe.seed, lambda case: (case.task, case.label))
+    share = settings.attribution_share if settings.evidence_weight else 0
+    effects = [found.effects for found in attribute_views(workspace, model, views, settings)] if share else [{}] * count
+
+    @lru_cache(maxsize=2 * examples_a_step(settings))
+    def positions(index: int) -> Positions:
+        case, view = views[index]
+        return workspace.positions(case, settings, view)
+
+    def credits(index: int) -> dict[str, float]:
+        """A finding's rarity in training, mixed with its effect as a share of the record's largest."""
+        record, largest = positions(index), max(map(abs, effects[index].values()), default=0) or 1
+        return {
+            finding: (1 - share) * (1 - float(vocabulary.frequencies[record.token_ids[first]]))
+            + share * abs(effects[index].get(finding, 0)) / largest
+            for finding, (first, *_) in record.findings(vocabulary).items()
+        }
+
+    questions = {name: task.question for name, task in workspace.dataset.tasks.items()}
+    return [
+        GrpoExample(questions[str(case.task)], bool(case.label), partial(positions, index), partial(credits, index))
+        for index, (case, _) in enumerate(views)
+    ]

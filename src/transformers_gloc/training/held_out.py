@@ -1,0 +1,1 @@
+def evaluate_run(workspace, folder): pass

@@ -1,0 +1,95 @@
+"""Training on Yes or No labels, with task-balanced sampling and early stopping on the tuning AUROC."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.special import logit
+from sklearn.metrics import roc_auc_score
+from torch import nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+from transformers import EvalPrediction, Trainer, TrainingArguments
+
+from ..models.ehr_positions import pad_positions
+from .case_store import Case
+from .loop import fit, make_arguments
+from .sampling import Examples, count_steps, draw, examples_a_step
+from .settings import Direct, Warmup
+from .workspace import Workspace
+
+#: The `(cases,)` log-odds that a model gives, from task ids and the `ehr_*` tensors.
+LogOdds = Callable[[nn.Module, torch.Tensor, dict[str, torch.Tensor]], torch.Tensor]
+MAX_TUNING_CASES = 20_000
+
+
+class LabelTrainer(Trainer):
+    """The loss adds each task's prior log-odds, so the model's own are those of balanced classes, and 0 decides.
+
+    That has the effect of sampling labels evenly, without repeating the rare class.
+    """
+
+    def __init__(self, *args: Any, log_odds: LogOdds, priors: torch.Tensor, soften: Callable | None, **kwargs: Any):
+        super().__init__(*args, compute_metrics=macro_auroc, **kwargs)
+        self.model_accepts_loss_kwargs = False
+        self.log_odds, self.priors, self.soften = log_odds, priors.to(self.args.device), soften
+
+    def compute_loss(self, model: nn.Module, inputs: dict, return_outputs: bool = False, **_: Any) -> Any:
+        labels, tasks = inputs.pop("labels"), inputs.pop("task_ids")
+        with self.accelerator.autocast():
+            log_odds = self.log_odds(model, tasks, inputs).float() + self.priors[tasks]
+        targets = self.soften(labels, self.priors[tasks], tasks, inputs) if self.soften and model.training else labels
+        loss = binary_cross_entropy_with_logits(log_odds, targets.expand_as(log_odds))
+        return (loss, log_odds) if return_outputs else loss
+
+    @torch.no_grad()
+    def prediction_step(self, model: nn.Module, inputs: dict, *_: Any, **__: Any) -> tuple[torch.Tensor, ...]:
+        inputs = self._prepare_inputs(inputs)
+        labels = torch.stack([inputs["labels"], inputs["task_ids"]], dim=1)
+        return *self.compute_loss(model, inputs, return_outputs=True), labels
+
+
+def macro_auroc(prediction: EvalPrediction) -> dict[str, float]:
+    labels, tasks = prediction.label_ids.T
+    scores = [roc_auc_score(labels[tasks == task], prediction.predictions[tasks == task]) for task in np.unique(tasks)]
+    return {"auroc": float(np.mean(scores))}
+
+
+def prevalence(cases: list[Case]) -> float:
+    return float(np.mean([case.label for case in cases]))
+
+
+def train_on_labels(
+    workspace: Workspace,
+    model: nn.Module,
+    log_odds: LogOdds,
+    settings: Direct | Warmup,
+    folder: Path,
+    description: str,
+    only_task: str | None = None,
+    soften: Callable | None = None,
+) -> None:
+    store, tasks, seed = workspace.store, list(workspace.dataset.tasks), workspace.recipe.seed
+    cases = store.labelled("train", only_task)
+    if not (steps := count_steps(settings, len(cases))):
+        return
+    tuning = []
+    for task in [only_task] if only_task else tasks:
+        if len({case.label for case in store.labelled("tuning", task)[:MAX_TUNING_CASES]}) == 2:
+            tuning += store.labelled("tuning", task)[:MAX_TUNING_CASES]
+
+    def collate(pairs: list[tuple[Case, int]]) -> dict[str, torch.Tensor]:
+        return {
+            **pad_positions([workspace.positions(case, settings, view) for case, view in pairs]),
+            "labels": torch.tensor([case.label for case, _ in pairs], dtype=torch.float32),
+            "task_ids": torch.tensor([tasks.index(str(case.task)) for case, _ in pairs]),
+        }
+
+    examples = Examples(draw(cases, steps * examples_a_step(settings), seed, lambda case: case.task), tuning, collate)
+    arguments = make_arguments(TrainingArguments, settings, folder, steps, seed, "auroc" if tuning else None)
+    priors = torch.tensor([logit(prevalence(store.labelled("train", task))) for task in tasks], dtype=torch.float32)
+    trainer = LabelTrainer(
+        model, arguments, log_odds=log_odds, priors=priors, soften=soften, **examples.trainer_arguments()
+    )
+    fit(trainer, description)

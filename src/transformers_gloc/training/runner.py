@@ -1,0 +1,190 @@
+"""Runs a recipe's stages in order, and redoes only those whose settings or inputs have changed.
+
+A stage works in `stages/<name>.partial`, where a killed run finds its checkpoints, and takes the place of
+`stages/<name>` only when it is done. So a wrong setting loses nothing that was finished.
+"""
+
+import hashlib
+import json
+import shutil
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+import transformers
+import yaml
+from filelock import FileLock, Timeout
+from rich.console import Console
+
+from .. import __version__
+from ..data import is_prepared, prepare, print_audit, source_fingerprint
+from ..errors import InputError
+from ..folders import require_ours
+from .alignment import align_globally, align_locally
+from .backbone import build_backbone
+from .baselines import train_baselines
+from .calibration import calibrate_model
+from .descriptions import build_descriptions
+from .direct import train_direct, train_single_tasks
+from .encoder import pretrain_encoder
+from .grpo import train_grpo
+from .held_out import evaluate_run
+from .loop import WEIGHTS_FILE
+from .rationales import write_rationales
+from .settings import Recipe
+from .sft import train_sft
+from .vocabulary import build_vocabulary
+from .warmup import warm_up_encoder
+from .workspace import Workspace
+
+RUN_MARKER, STAMP_FILE = ".gloc-run", "stage.json"
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`needs` are the stages whose output it reads. `publishes` are moved from its folder to the top of the run."""
+
+    run: Callable[[Workspace, Path], None]
+    needs: tuple[str, ...]
+    sections: tuple[str, ...]
+    publishes: tuple[str, ...] = ()
+
+
+def plan(recipe: Recipe) -> dict[str, Stage]:
+    teacher_reads = "direct" if recipe.rationales.teacher == "attribution" else "vocabulary"
+    return {
+        "vocabulary": Stage(build_vocabulary, ("data",), ("vocabulary",)),
+        "backbone": Stage(build_backbone, ("vocabulary",), ("seed", "backbone")),
+        "descriptions": Stage(build_descriptions, ("backbone",), ("descriptions",)),
+        "encoder": Stage(pretrain_encoder, ("descriptions",), ("encoder",)),
+        "warmup": Stage(warm_up_encoder, ("encoder",), ("warmup",)),
+        "global_alignment": Stage(align_globally, ("warmup",), ("interface", "global_alignment")),
+        "local_alignment": Stage(align_locally, ("global_alignment",), ("local_alignment",)),
+        "direct": Stage(train_direct, ("local_alignment",), ("direct",)),
+        "single_task": Stage(train_single_tasks, ("local_alignment",), ("single_task", "direct")),
+        "rationales": Stage(write_rationales, (teacher_reads,), ("seed", "rationales")),
+        "sft": Stage(train_sft, ("rationales", recipe.sft.start_from), ("sft",)),
+        "grpo": Stage(train_grpo, ("sft",), ("grpo",)),
+        "calibration": Stage(calibrate_model, ("grpo",), ("calibration",), ("model",)),
+        "baselines": Stage(train_baselines, ("vocabulary",), ("seed", "baselines")),
+        "evaluation": Stage(
+            evaluate_run,
+            ("calibration", "baselines", "single_task", "direct"),
+            ("evaluation",),
+            ("predictions", "metrics.json", "report.html"),
+        ),
+    }
+
+
+def claim_run(out: Path) -> FileLock:
+    """Mark `out` as a run, unless it is someone else's folder, and return the lock that a writer holds."""
+    require_ours(out, RUN_MARKER)
+    out.mkdir(parents=True, exist_ok=True)
+    (out / RUN_MARKER).touch()
+    return FileLock(out / "stages" / ".lock", timeout=0)
+
+
+def run_recipe(source: Path | None, out: Path, recipe: Recipe, until: str = "evaluation") -> Workspace:
+    """Bring stage `until`, and all that it needs, up to date. With no `source`, the run's data stays as it is."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    datasets.disable_progress_bars()
+    is_own_data = source is None or source.resolve() == (out / "data").resolve()
+    if is_own_data and not is_prepared(out / "data"):
+        raise InputError(f"{out} holds no data yet. Give the source.")
+    data_key = None if source is None or is_own_data else source_fingerprint(source, recipe.data)
+    try:
+        with claim_run(out):
+            runner = Runner(Workspace(recipe, out))
+            if source is not None and data_key is not None:
+                runner.update_data(source, data_key)
+            needed = runner.ancestors(until) | {until}
+            for name in filter(needed.__contains__, runner.stages):
+                runner.update(name)
+            (out / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False))
+            return runner.workspace
+    except Timeout:
+        raise InputError(f"Another process is running in {out}. Wait for it, or give another folder.") from None
+
+
+class Runner:
+    def __init__(self, workspace: Workspace):
+        self.workspace, self.out, self.stages = workspace, workspace.out, plan(workspace.recipe)
+        self.console = Console(stderr=True, highlight=False, markup=False)
+
+    def ancestors(self, name: str) -> set[str]:
+        needs = self.stages[name].needs if name in self.stages else ()
+        return set(needs).union(*map(self.ancestors, needs))
+
+    def update_data(self, source: Path, key: str) -> None:
+        folder = self.workspace.folder("data")
+        if _stamp(folder).get("key") == key and is_prepared(self.out / "data"):
+            self.console.print("data: up to date", style="dim")
+            return
+        self.console.print("data", style="bold")
+        start, before = time.monotonic(), _stamp(folder)
+        # If the run dies between the new data and its stamp, the old stamp must not vouch for it.
+        _write_stamp(folder, {"id": uuid.uuid4().hex})
+        try:
+            dataset = prepare(source, self.out / "data", self.workspace.recipe.data)
+        except InputError:
+            _write_stamp(folder, before)
+            raise
+        self._withdraw("data")
+        _write_stamp(folder, {"key": key, "id": uuid.uuid4().hex, "seconds": round(time.monotonic() - start, 1)})
+        print_audit(dataset)
+
+    def update(self, name: str) -> None:
+        stage, folder, start = self.stages[name], self.workspace.folder(name), time.monotonic()
+        settings = self.workspace.recipe.model_dump(mode="json", include=set(stage.sections))
+        inputs = [__version__, settings, [_stamp(self.workspace.folder(need)).get("id") for need in stage.needs]]
+        key = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
+        if _stamp(folder).get("key") == key and all((self.out / item).exists() for item in stage.publishes):
+            self.console.print(f"{name}: up to date", style="dim")
+            return
+        self.console.print(name, style="bold")
+        partial = folder.with_suffix(".partial")
+        if _stamp(partial).get("key") != key:
+            _remove(partial)
+            _write_stamp(partial, {"key": key})
+        transformers.set_seed(self.workspace.recipe.seed)
+        stage.run(self.workspace, partial)
+
+        self._withdraw(name)
+        (folder / STAMP_FILE).unlink(missing_ok=True)
+        _remove(folder)
+        for item in stage.publishes:
+            (partial / item).rename(self.out / item)
+        for weights in list(partial.rglob(WEIGHTS_FILE)):
+            weights.unlink()
+        _write_stamp(partial, {"key": key, "id": uuid.uuid4().hex, "seconds": round(time.monotonic() - start, 1)})
+        partial.rename(folder)
+
+    def _withdraw(self, changed: str) -> None:
+        """Remove the model and results that came from an earlier output of stage `changed`."""
+        for name, stage in self.stages.items():
+            if changed in {name, *self.ancestors(name)}:
+                for item in stage.publishes:
+                    _remove(self.out / item)
+
+
+def _stamp(folder: Path) -> dict[str, Any]:
+    file = folder / STAMP_FILE
+    return json.loads(file.read_text()) if file.exists() else {}
+
+
+def _write_stamp(folder: Path, stamp: dict[str, Any]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "stage.part").write_text(json.dumps(stamp))
+    (folder / "stage.part").replace(folder / STAMP_FILE)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

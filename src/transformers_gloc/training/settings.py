@@ -1,0 +1,205 @@
+"""A recipe's settings: one section a stage. What a stage's section lacks, that stage does not depend on."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from ..data import DataSettings
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Part = Literal["backbone", "encoder", "resampler", "selector", "global_attention", "local_attention"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Loop(Section):
+    """A training loop of `epochs` passes over its examples, cut at `max_steps`. With 0 of either it is skipped."""
+
+    epochs: NonNegativeFloat = 1
+    max_steps: NonNegativeInt = 1_000_000
+    batch_size: PositiveInt = 32
+    learning_rate: PositiveFloat = 1e-4
+    weight_decay: NonNegativeFloat = 0.01
+    #: Checkpoints in a loop, which are also its chances to stop early. There is one at least every 500 steps.
+    checkpoints: PositiveInt = 4
+    #: Autocast to bfloat16 where the hardware has it. Weights stay in float32.
+    bf16: bool = True
+    #: Passed to the trainer's config as they are, such as `gradient_accumulation_steps`.
+    trainer: dict[str, Any] = {}
+
+
+class Thinning(Section):
+    """Random views of a record: up to this share of its events, and this share of its positions, are dropped."""
+
+    event_dropout: Share = 0
+    position_dropout: Share = 0
+
+
+class Vocabulary(Section):
+    min_patients: PositiveInt = 5
+    pool_events: bool = True
+    max_positions: PositiveInt = 2048
+
+
+class Backbone(Loop):
+    """A pretrained Qwen3 or Llama by `name` or, without one, a Qwen3 and a tokenizer of these sizes trained here."""
+
+    name: str | None = None
+    vocab_size: PositiveInt = 4096
+    hidden_size: PositiveInt = 128
+    num_layers: PositiveInt = 4
+    num_heads: PositiveInt = 4
+
+
+class Descriptions(Section):
+    #: Principal components kept, at most the backbone's width.
+    size: PositiveInt = 2048
+    #: Share of the mean variance added to each component's before whitening.
+    shrinkage: NonNegativeFloat = 0.1
+
+
+class Encoder(Loop):
+    hidden_size: PositiveInt = 768
+    num_layers: PositiveInt = 8
+    num_heads: PositiveInt = 12
+    value_size: PositiveInt = 64
+    dropout: Share = 0.1
+    id_dropout: Share = 0.3
+    mask_share: Share = 0.3
+    #: Chance that a masked position with a value still shows its bare concept.
+    keep_concept: Share = 0
+    contrast_weight: NonNegativeFloat = 0.1
+
+
+class Warmup(Loop, Thinning):
+    statistic_dropout: Share = 0
+
+
+class Interface(Section):
+    """Fields of `GlocEhrConfig`."""
+
+    global_memory_size: PositiveInt = 64
+    resampler_num_layers: PositiveInt = 4
+    resampler_num_heads: PositiveInt = 16
+    local_memory_size: PositiveInt = 64
+    global_layers: list[int] | None = None
+    local_layers: list[int] | None = None
+    gate_init: float = -2.0
+    selector_temperature: PositiveFloat = 1.0
+
+
+class Alignment(Loop):
+    train: list[Part] = ["resampler", "global_attention"]
+    #: Compose the hospital course from the stay's events where there is no note.
+    compose_courses: bool = True
+    max_response_tokens: PositiveInt = 1024
+
+
+class LocalAlignment(Alignment):
+    train: list[Part] = ["selector", "local_attention"]
+    local_memory_size: PositiveInt = 256
+    phases: tuple[Share, Share, Share] = (0.2, 0.4, 0.4)
+    concept_share: Share = 0.4
+    mask_share: Share = 0.05
+    budget: Share = 0.1
+    budget_weight: NonNegativeFloat = 0.01
+
+
+class Direct(Loop, Thinning):
+    train: list[Part] = ["global_attention", "local_attention"]
+    #: Share of the target that is the warmed-up encoder's own probability, and not the label.
+    soft_targets: Share = 0
+
+
+class SingleTask(Section):
+    """The paper's single-task branches: stage `direct` once for each task."""
+
+    enabled: bool = False
+
+
+class Rationales(Thinning):
+    teacher: Literal["attribution", "llm"] = "attribution"
+    examples: PositiveInt = 2500
+    #: At most this many views of the training cases, however many `examples` are asked for.
+    epochs: PositiveFloat = 1
+    tuning_examples: PositiveInt = 256
+    balance_labels: bool = True
+    bullets: PositiveInt = 5
+    model: str | None = None
+    url: str | None = None
+    allowed_hosts: list[str] = []
+    max_new_tokens: PositiveInt = 512
+
+
+class Sft(Loop):
+    start_from: Literal["direct", "local_alignment"] = "direct"
+    #: The selector is trained in the soft phase only.
+    train: list[Part] = ["backbone", "resampler", "selector", "global_attention", "local_attention"]
+    soft_share: Share = 0.3
+    answer_weight: NonNegativeFloat = 1
+    replay_weight: NonNegativeFloat = 1
+    #: Weight of a loss that teaches the selector to keep the findings that the teacher cites.
+    citation_weight: NonNegativeFloat = 0
+
+
+class Reward(Section):
+    format_weight: NonNegativeFloat = 0.2
+    evidence_weight: NonNegativeFloat = 0.5
+    #: The paper's rule: a bullet that is contained in a description is supported.
+    containment: bool = False
+
+
+class Grpo(Loop, Reward, Thinning):
+    """`batch_size` counts prompts, each with `completions` samples."""
+
+    train: list[Part] = ["backbone", "global_attention", "local_attention"]
+    completions: Annotated[int, Field(ge=2)] = 4
+    max_completion_tokens: PositiveInt = 1536
+    temperature: PositiveFloat = 1.0
+    beta: NonNegativeFloat = 0.04
+    epsilon: PositiveFloat = 0.2
+    #: Share of a finding's credit that follows its effect on the direct answer, and not its rarity.
+    attribution_share: Share = 0
+    answer_weight: NonNegativeFloat = 1
+    sufficiency_weight: NonNegativeFloat = 0.5
+    replay_weight: NonNegativeFloat = 1
+
+
+class Calibration(Section):
+    enabled: bool = True
+
+
+class Baselines(Section):
+    systems: list[Literal["lightgbm_counts", "lightgbm_summaries"]] = ["lightgbm_counts", "lightgbm_summaries"]
+    folds: Annotated[int, Field(ge=2)] = 5
+
+
+class Evaluation(Section):
+    #: Held-out cases a task on which evidence is measured.
+    evidence_cases: NonNegativeInt = 500
+    #: Also run the interventions: deletion, slots, routes and the local budget.
+    interventions: bool = True
+    resamples: PositiveInt = 1000
+
+
+class Recipe(Section):
+    seed: NonNegativeInt = 0
+    data: DataSettings = DataSettings()
+    vocabulary: Vocabulary = Vocabulary()
+    backbone: Backbone = Backbone()
+    descriptions: Descriptions = Descriptions()
+    encoder: Encoder = Encoder()
+    warmup: Warmup = Warmup()
+    interface: Interface = Interface()
+    global_alignment: Alignment = Alignment()
+    local_alignment: LocalAlignment = LocalAlignment()
+    direct: Direct = Direct()
+    single_task: SingleTask = SingleTask()
+    rationales: Rationales = Rationales()
+    sft: Sft = Sft()
+    grpo: Grpo = Grpo()
+    calibration: Calibration = Calibration()
+    baselines: Baselines = Baselines()
+    evaluation: Evaluation = Evaluation()

@@ -1,0 +1,109 @@
+"""What a stage is given: the recipe, the run's folders, and what earlier stages left there."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from transformers import AutoConfig, AutoTokenizer
+
+from ..data import PreparedDataset
+from ..errors import InputError
+from ..models import GlocEhrConfig, GlocEhrForCausalLM, GlocEhrProcessor
+from ..models.ehr_events import Events
+from ..models.ehr_positions import Positions, make_positions
+from ..models.ehr_tasks import TaskSpec
+from ..models.ehr_vocabulary import VOCABULARY_FILE, EhrVocabulary
+from .case_store import Case, CaseStore
+from .settings import Recipe, Thinning
+
+
+@dataclass
+class Workspace:
+    recipe: Recipe
+    out: Path
+
+    def folder(self, stage: str) -> Path:
+        return self.out / "stages" / stage
+
+    @cached_property
+    def dataset(self) -> PreparedDataset:
+        return PreparedDataset(self.out / "data")
+
+    @cached_property
+    def store(self) -> CaseStore:
+        return CaseStore(self.folder("vocabulary"))
+
+    @cached_property
+    def vocabulary(self) -> EhrVocabulary:
+        return EhrVocabulary.load(self.folder("vocabulary") / VOCABULARY_FILE)
+
+    @property
+    def backbone(self) -> str:
+        """The name or folder of the language model as it was before any EHR stage."""
+        return self.recipe.backbone.name or str(self.folder("backbone"))
+
+    @cached_property
+    def processor(self) -> GlocEhrProcessor:
+        return GlocEhrProcessor(
+            AutoTokenizer.from_pretrained(self.backbone),
+            self.vocabulary,
+            global_memory_size=self.recipe.interface.global_memory_size,
+            pool_events=self.recipe.vocabulary.pool_events,
+            max_positions=self.recipe.vocabulary.max_positions,
+            current_stay_only=self.dataset.current_stay_only,
+            tasks={name: TaskSpec(task.question, task.anchor, task.hours) for name, task in self.dataset.tasks.items()},
+            open_questions=self.recipe.backbone.name is not None,
+        )
+
+    def model_settings(self) -> dict[str, Any]:
+        """The fields that the recipe and the data add to the backbone's config."""
+        encoder, width = self.recipe.encoder, AutoConfig.from_pretrained(self.backbone).hidden_size
+        return {
+            **self.processor.model_settings(),
+            **self.recipe.interface.model_dump(),
+            "ehr_description_size": min(self.recipe.descriptions.size, width),
+            "ehr_hidden_size": encoder.hidden_size,
+            "ehr_num_hidden_layers": encoder.num_layers,
+            "ehr_num_attention_heads": encoder.num_heads,
+            "ehr_value_size": encoder.value_size,
+            "ehr_dropout": encoder.dropout,
+            "ehr_id_dropout": encoder.id_dropout,
+            "trained_on": self.dataset.name,
+        }
+
+    def config(self) -> GlocEhrConfig:
+        backbone, settings = AutoConfig.from_pretrained(self.backbone), self.model_settings()
+        try:
+            return GlocEhrConfig.from_backbone(backbone, attn_implementation="sdpa", **settings)
+        except ValueError as error:
+            raise InputError(f"The recipe's model cannot be built. {error}") from None
+
+    def load_model(self, stage: str) -> GlocEhrForCausalLM:
+        return GlocEhrForCausalLM.from_pretrained(self.folder(stage))
+
+    def save_model(self, model: GlocEhrForCausalLM, folder: Path) -> None:
+        """Every stage from alignment on leaves a whole checkpoint, which the pipeline can load."""
+        model.config.use_cache = True  # Trainer turns it off.
+        model.save_pretrained(folder)
+        self.processor.save_pretrained(str(folder))
+
+    def prompt(self, case: Case) -> list[int]:
+        return self.processor.format.prompt(self.dataset.tasks[str(case.task)].question)
+
+    def positions(self, case: Case, thinning: Thinning | None = None, seed: int = 0) -> Positions:
+        """A case's model input. A `seed` other than 0 picks one random view of it, always the same."""
+        events = self.store.events(case.record)
+        if seed and thinning and (thinning.event_dropout or thinning.position_dropout):
+            events = thin(events, thinning, np.random.default_rng(seed))
+        settings = self.recipe.vocabulary
+        return make_positions(events, self.vocabulary, settings.pool_events, settings.max_positions)
+
+
+def thin(events: Events, thinning: Thinning, random: np.random.Generator) -> Events:
+    """Drop events at a random rate, and whole concepts. A static fact is never thinned, though it may be dropped."""
+    is_kept = (random.random(len(events)) >= random.uniform(0, thinning.event_dropout)) | np.isnan(events.hours)
+    concepts, concept_of = np.unique(events.concept, return_inverse=True)
+    is_kept &= (random.random(len(concepts)) >= thinning.position_dropout)[concept_of]
+    return events[is_kept] if is_kept.any() else events
