@@ -30,17 +30,19 @@ def fit_platt(log_odds: Sequence[float], labels: Sequence[bool]) -> list[float]:
     return minimize(loss, [1, 0], jac=True, bounds=[(MIN_SLOPE, None), (None, None)]).x.tolist()
 
 
-def calibrate_task(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, task: str) -> TaskSpec:
+def calibrate_task(
+    ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, task: str, modes: tuple[str, ...] = MODES
+) -> TaskSpec:
     """The task with a map for each mode, and its prevalence as the threshold.
 
     With too few tuning cases, the map only undoes the balance of classes in training, and the task stays uncalibrated.
     """
     spec = ask.processor.tasks[task]
-    points, log_odds = answer_labels(ask, dataset, task, "tuning", MODES)
+    points, log_odds = answer_labels(ask, dataset, task, "tuning", modes)
     labels = [bool(point.label) for point in points]
     if min(labels.count(True), labels.count(False)) >= MIN_CASES_A_CLASS:
-        platt = {mode: fit_platt(log_odds[mode], labels) for mode in MODES}
+        platt = {mode: fit_platt(log_odds[mode], labels) for mode in modes}
         return replace(spec, platt=platt, threshold=float(np.mean(labels)), is_calibrated=True)
     prevalence = float(np.mean(dataset.labels(task, "train")["boolean_value"].to_numpy()))
-    platt = {mode: [1.0, float(logit(prevalence))] for mode in MODES}
+    platt = {mode: [1.0, float(logit(prevalence))] for mode in modes}
     return replace(spec, platt=platt, threshold=prevalence, is_calibrated=False)

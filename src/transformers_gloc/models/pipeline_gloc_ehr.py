@@ -166,8 +166,8 @@ class EhrQuestionAnsweringPipeline(Pipeline):
 
     def supported_sentences(self, chain: Chain) -> list[str]:
         """The sentences of the reasoning that name no finding beyond the evidence."""
-        sentences = re.split(r"(?<=[.!?])\s+", chain.reasoning)
-        return [text for text in sentences if text and not self.mention_checker.unsupported(text, chain.bullets)]
+        sentences = split_sentences(chain.reasoning)
+        return [text for text in sentences if not self.mention_checker.unsupported(text, chain.bullets)]
 
     @cached_property
     def mention_checker(self) -> MentionChecker:
@@ -177,6 +177,10 @@ class EhrQuestionAnsweringPipeline(Pipeline):
         """Save the model and the processor, which the parent leaves out."""
         self.model.save_pretrained(save_directory, **kwargs)
         self.processor.save_pretrained(save_directory)
+
+
+def split_sentences(text: str) -> list[str]:
+    return [sentence for sentence in re.split(r"(?<=[.!?])\s+", text) if sentence]
 
 
 def _paper_sampler(seed: int) -> LogitsProcessorList:

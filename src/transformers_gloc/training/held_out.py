@@ -1,1 +1,40 @@
-def evaluate_run(workspace, folder): pass
+"""Stage `evaluation`: the finished model, through its pipeline, on the held-out split beside the baselines."""
+
+import json
+from pathlib import Path
+
+from ..evaluation.analysis import EvidenceAnalysis
+from ..evaluation.asking import load_pipeline
+from ..evaluation.calibration import calibrate_task
+from ..evaluation.predictions import Predictions, read_predictions
+from ..evaluation.results import predict_held_out, write_results
+from .loop import HISTORY_FILE
+from .workspace import Workspace
+
+
+def evaluate_run(workspace: Workspace, folder: Path) -> None:
+    settings, dataset, stages = workspace.recipe.evaluation, workspace.dataset, workspace.out / "stages"
+    ask = load_pipeline(workspace.out / "model")
+    analysis = EvidenceAnalysis(ask, sft=load_pipeline(workspace.folder("sft")))
+    predictions: Predictions = {}
+    for task in dataset.tasks:
+        predict_held_out(ask, dataset, task, {"direct": "direct", "reasoning": "reasoning"}, predictions)
+        if settings.evidence_cases:
+            analysis.add_task(dataset, task, settings.evidence_cases, settings.interventions)
+        if workspace.recipe.single_task.enabled:
+            branches = {
+                "direct_single_task": workspace.folder("single_task") / task,
+                "direct_multi_task": stages / "direct",
+            }
+            for system, checkpoint in branches.items():
+                branch = load_pipeline(checkpoint)
+                branch.processor.tasks[task] = calibrate_task(branch, dataset, task, ("direct",))
+                predict_held_out(branch, dataset, task, {"direct": system}, predictions)
+    histories = sorted(stages.rglob(HISTORY_FILE), key=lambda file: file.stat().st_mtime)
+    curves = {
+        " ".join(file.parent.relative_to(stages).parts).removesuffix(" loop"): json.loads(file.read_text())
+        for file in histories
+        if ".partial" not in file.relative_to(stages).parts[0]
+    }
+    predictions |= read_predictions(workspace.folder("baselines"))
+    write_results(folder, dataset, predictions, analysis.rows(settings.resamples), curves, settings.resamples)

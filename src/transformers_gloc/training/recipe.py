@@ -2,32 +2,50 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
+from ..data import DataSettings
 from ..errors import InputError
 from .settings import Recipe
 
 SHIPPED = Path(__file__).parents[1] / "recipes"
+Schema = TypeVar("Schema", bound=BaseModel)
 
 
-def load_recipe(name_or_file: str | Path, overrides: Sequence[str] = ()) -> Recipe:
-    """The recipe with each `section.key=value` of `overrides` applied. An unknown key is an error."""
-    settings = _read(str(name_or_file), Path(), ())
+def default_recipe() -> str:
+    import torch
+
+    return "qwen3" if torch.cuda.is_available() else "cpu"
+
+
+def load_recipe(name_or_file: str | Path, overrides: Sequence[str] = (), flags: dict[str, Any] | None = None) -> Recipe:
+    """The recipe with each `section.key=value` of `overrides`, and then `flags`. An unknown key is an error."""
+    return validate(Recipe, _read(str(name_or_file), Path(), ()), overrides, flags)
+
+
+def load_data_settings(overrides: Sequence[str], flags: dict[str, Any] | None = None) -> DataSettings:
+    """A recipe's `data` section alone, whose keys may be written with or without `data.`."""
+    return validate(DataSettings, {}, [override.removeprefix("data.") for override in overrides], flags)
+
+
+def validate(
+    schema: type[Schema], settings: dict[str, Any], overrides: Sequence[str], flags: dict[str, Any] | None = None
+) -> Schema:
     for override in overrides:
         path, equals, text = override.partition("=")
         if not equals:
-            raise InputError(f"{override!r} is no setting. Write it as key=value, such as grpo.max_steps=100.")
+            raise InputError(f"{override!r} is no setting. Write it as key=value.")
         value = _parse(text, override)
         for key in reversed(path.strip().split(".")):
             value = {key: value}
         settings = _merge(settings, value)
     try:
-        return Recipe.model_validate(settings)
+        return schema.model_validate(_merge(settings, flags or {}))
     except ValidationError as error:
-        raise InputError("The recipe is wrong:" + "".join(map(_describe, error.errors()))) from None
+        raise InputError("The settings are wrong:" + "".join(map(_describe, error.errors()))) from None
 
 
 def _read(name: str, folder: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
