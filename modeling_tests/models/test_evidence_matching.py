@@ -61,6 +61,7 @@ KNOWN = [
     *("Serum lactate", "Serum lactate dehydrogenase", "Glasgow Coma Scale", "Urine output", "Urine culture", "Risk"),
     *("Invasive systolic blood pressure", "Non-invasive systolic blood pressure", "Systolic blood pressure"),
     *("Sepsis, unspecified organism", "Creatinine", "Creatinine, Urine", "ICU type", "Low back pain", "Pain"),
+    "Infection, gram-negative",
 ]
 LACTATE, COMA = "Serum lactate, high for the cohort", "Glasgow Coma Scale, 3"
 
@@ -93,6 +94,7 @@ LACTATE, COMA = "Serum lactate, high for the cohort", "Glasgow Coma Scale, 3"
         ("ICU type lowers the risk.", ["ICU type, cardiac surgery"], []),
         ("Sepsis, unspecified organism and Creatinine matter.", ["Sepsis, unspecified organism"], ["Creatinine"]),
         ("Sepsis raises the risk.", [LACTATE], ["Sepsis, unspecified organism"]),
+        ("Pointing to Yes: Infection, gram-negative.", ["Infection, gram-negative"], []),
         ("Overall the risk is high.", [], []),
     ],
 )

@@ -229,8 +229,9 @@ class MentionChecker:
         cited: dict[Words, set[str | None]] = {}
         for text in evidence:
             name, qualifier = _split_qualifier(_words(text))
-            before_value = [name[:index] for index, word in enumerate(name) if word == ","]
-            for form in (name, *(form for form in before_value if form in self._names)):
+            # The name may also end before a text value, or in a word that looks like a qualifier.
+            others = [_words(text), *(name[:index] for index, word in enumerate(name) if word == ",")]
+            for form in (name, *(form for form in others if form in self._names)):
                 for wording in _wordings(form):
                     cited.setdefault(wording, set()).add(qualifier)
         return cited
