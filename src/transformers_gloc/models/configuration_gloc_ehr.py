@@ -103,7 +103,9 @@ class GlocEhrConfig(Qwen3Config):
             ("hidden_size", "num_attention_heads"),
         ):
             if getattr(self, width) % getattr(self, heads):
-                raise ValueError(f"{width} ({getattr(self, width)}) is no multiple of {heads} ({getattr(self, heads)}).")
+                raise ValueError(
+                    f"{width} ({getattr(self, width)}) is no multiple of {heads} ({getattr(self, heads)})."
+                )
         if min(self.global_memory_size, self.local_memory_size) < 1:
             raise ValueError("global_memory_size and local_memory_size must be at least 1.")
         if self.use_sliding_window:

@@ -36,7 +36,9 @@ class Record:
             return rows
         names = getattr(rows, "column_names", getattr(rows, "columns", None))
         if names is None and (isinstance(rows, (str, os.PathLike, Mapping)) or not hasattr(rows, "__len__")):
-            raise RecordError(f"A record is a list of dicts, a data frame or an Arrow table, not {type(rows).__name__}.")
+            raise RecordError(
+                f"A record is a list of dicts, a data frame or an Arrow table, not {type(rows).__name__}."
+            )
         if not 0 < len(rows) <= MAX_RECORD_EVENTS:
             raise RecordError(f"A record has from 1 to {MAX_RECORD_EVENTS:,} events, and this one has {len(rows):,}.")
         if names is None:

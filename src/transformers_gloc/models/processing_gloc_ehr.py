@@ -51,7 +51,9 @@ class GlocEhrProcessor(ProcessorMixin):
         self.pool_events = pool_events
         self.max_positions = max_positions
         self.current_stay_only = current_stay_only
-        self.tasks = {name: TaskSpec(**task) if isinstance(task, dict) else task for name, task in (tasks or {}).items()}
+        self.tasks = {
+            name: TaskSpec(**task) if isinstance(task, dict) else task for name, task in (tasks or {}).items()
+        }
         self.open_questions = open_questions
         self.format = ResponseFormat(tokenizer, global_memory_size)
 

@@ -4,7 +4,14 @@ from pathlib import Path
 
 import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM, Trainer, TrainingArguments
+from transformers import (
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+    Qwen3Config,
+    Qwen3ForCausalLM,
+    Trainer,
+    TrainingArguments,
+)
 
 from ..errors import InputError
 from ..models.response_format import NO, PLACEHOLDER, TAGS, YES, ResponseFormat, pad_left
@@ -33,7 +40,9 @@ def build_backbone(workspace: Workspace, folder: Path) -> None:
     questions = [COURSE_PROMPT, CONCEPT_PROMPT, *(task.question for task in workspace.dataset.tasks.values())]
     # A phrase becomes one token only if it recurs, so a rare word of a note stays in pieces. Ours are repeated.
     recurring = workspace.recipe.vocabulary.min_patients
-    tokenizer = train_tokenizer([*descriptions, *questions, YES, NO] * recurring + courses, settings.vocab_size, recurring)
+    tokenizer = train_tokenizer(
+        [*descriptions, *questions, YES, NO] * recurring + courses, settings.vocab_size, recurring
+    )
     text = ResponseFormat(tokenizer, 0)
     rows = [[*text.encode(line)[:MAX_TOKENS], tokenizer.eos_token_id] for line in descriptions + courses]
     rows += [text.chain(list(effects), word_reasoning(effects)) + text.ending(yes) for effects, yes in responses]

@@ -34,7 +34,9 @@ class GlocGrpoTrainer(GRPOTrainer):
     images. So the dataset's prompts are keys into `examples`, and an example travels as its row's only image.
     """
 
-    def __init__(self, model: nn.Module, args: Any, examples: Sequence[GrpoExample], text: ResponseFormat, settings: Grpo):
+    def __init__(
+        self, model: nn.Module, args: Any, examples: Sequence[GrpoExample], text: ResponseFormat, settings: Grpo
+    ):
         self.examples, self.text, self.settings = examples, text, settings
         keys = Dataset.from_dict({"prompt": [str(index) for index in range(len(examples))]})
         super().__init__(model, self.composed_reward, args, keys, processing_class=text.tokenizer)

@@ -45,7 +45,9 @@ def has_bf16() -> bool:
     return torch.cuda.is_bf16_supported() if torch.cuda.is_available() else torch.cpu._is_avx512_bf16_supported()
 
 
-def make_arguments(config: type, loop: Loop, folder: Path, steps: int, seed: int, stop_on: str | None, **own: Any) -> Any:
+def make_arguments(
+    config: type, loop: Loop, folder: Path, steps: int, seed: int, stop_on: str | None, **own: Any
+) -> Any:
     """A `TrainingArguments`, or the subclass `config`. With `stop_on`, the best checkpoint by that metric is kept."""
     interval = min(math.ceil(steps / loop.checkpoints), MAX_STEPS_BETWEEN_CHECKPOINTS)
     arguments = {

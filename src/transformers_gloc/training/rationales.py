@@ -87,9 +87,11 @@ def _by_llm(workspace: Workspace, views: list[tuple[Case, int]], folder: Path) -
             list(workspace.positions(case, settings, view).findings(workspace.vocabulary)),
             bool(case.label),
         )
-        for number, (case, view) in enumerate(progress(views, "Teaching"))
+        for number, (case, view) in enumerate(views)
     )
-    written = teacher.write(cases, folder / "journal.jsonl")
+    with progress(None, "Teaching", len(views)) as bar:
+        written = teacher.write(cases, folder / "journal.jsonl", on_progress=lambda done: bar.update(done - bar.n))
+        bar.set_postfix(teacher.counts)
     for number, (case, view) in enumerate(views):
         if rationale := written.get(str(number)):
             yield case, view, rationale.bullets, rationale.reasoning, float(bool(case.label))

@@ -41,5 +41,7 @@ def train_sft(workspace: Workspace, folder: Path) -> None:
         if steps and train_only(model, [part for part in settings.train if is_soft or part != "selector"]):
             drawn = draw(train, steps * examples_a_step(settings), workspace.recipe.seed + index)
             examples = Examples(drawn, tuning, collate)
-            train_on_text(workspace, model, settings, examples, objective, folder / phase, steps, f"Rationales, {phase}")
+            train_on_text(
+                workspace, model, settings, examples, objective, folder / phase, steps, f"Rationales, {phase}"
+            )
     workspace.save_model(model, folder)

@@ -28,7 +28,9 @@ class EncoderClassifier(GlocEhrPreTrainedModel):
 
     def forward(self, task_ids: torch.Tensor, **ehr_inputs: torch.Tensor) -> torch.Tensor:
         if "ehr_values" in ehr_inputs:
-            is_kept = nn.functional.dropout(torch.ones_like(ehr_inputs["ehr_values"]), self.statistic_dropout, self.training)
+            is_kept = nn.functional.dropout(
+                torch.ones_like(ehr_inputs["ehr_values"]), self.statistic_dropout, self.training
+            )
             ehr_inputs["ehr_values"] = ehr_inputs["ehr_values"] * (is_kept > 0)
         mask = ehr_inputs["ehr_attention_mask"][..., None]
         pooled = (self.ehr_encoder(**ehr_inputs) * mask).sum(1) / mask.sum(1)

@@ -1,0 +1,154 @@
+import json
+import subprocess
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+from transformers import AutoModel, AutoProcessor, AutoTokenizer, pipeline
+
+from modeling_tests import tiny
+from transformers_gloc.models import EhrQuestionAnsweringPipeline, GlocEhrForCausalLM, GlocEhrProcessor, RecordError
+from transformers_gloc.models.answer_scoring import answer_log_odds
+from transformers_gloc.models.grounded_decoding import Chain
+from transformers_gloc.models.pipeline_gloc_ehr import Reply
+from transformers_gloc.training.backbone import train_tokenizer
+
+CASE = {"record": tiny.record(4), "task": "mortality", "prediction_time": "2024-03-02 08:00"}
+WITHOUT_THE_PACKAGE = """
+import json, sys
+sys.modules["transformers_gloc"] = None
+from transformers import AutoModel, AutoModelForCausalLM, AutoProcessor, pipeline
+
+path, case = sys.argv[1], json.loads(sys.argv[2])
+model = AutoModel.from_pretrained(path, trust_remote_code=True)
+assert type(AutoModelForCausalLM.from_pretrained(path, trust_remote_code=True)).__name__ == type(model).__name__
+processor = AutoProcessor.from_pretrained(path, trust_remote_code=True)
+ids = model.generate(**processor(text=["Why?"], records=[case["record"]], return_tensors="pt"))
+pipeline("ehr-question-answering", model=path, trust_remote_code=True).save_pretrained(path + "_again")
+ask = pipeline("ehr-question-answering", model=path + "_again", trust_remote_code=True)
+print(json.dumps([type(model).__name__, ids.tolist(), ask(**case)]))
+"""
+
+
+@pytest.fixture
+def ask(model, processor):
+    return EhrQuestionAnsweringPipeline(model, processor=processor)
+
+
+def test_a_checkpoint_loads_where_the_package_is_not_installed(ask, tmp_path, monkeypatch):
+    ask.model.save_pretrained(tmp_path / "model")
+    ask.processor.save_pretrained(str(tmp_path / "model"))
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    command = [sys.executable, "-c", WITHOUT_THE_PACKAGE, tmp_path / "model", json.dumps(CASE, default=str)]
+    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, done.stderr
+    name, ids, answer = json.loads(done.stdout.splitlines()[-1])
+    assert name == "GlocEhrForCausalLM"
+    assert ids == ask.model.generate(**ask.processor(text=["Why?"], records=[CASE["record"]])).tolist()
+    expected = ask(**CASE)
+    assert answer == expected | {"probability": pytest.approx(expected["probability"], abs=1e-5)}
+
+
+def test_with_the_package_imported_no_remote_code_is_needed(ask, tmp_path):
+    ask.save_pretrained(str(tmp_path))
+    assert type(AutoModel.from_pretrained(tmp_path)) is GlocEhrForCausalLM
+    assert type(AutoProcessor.from_pretrained(tmp_path)) is GlocEhrProcessor
+    for options in ({}, {"trust_remote_code": True}):
+        loaded = pipeline("ehr-question-answering", model=str(tmp_path), **options)
+        assert loaded(**CASE)["probability"] == pytest.approx(ask(**CASE)["probability"], abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["phrases", "bytes", "smollm2"])
+@pytest.mark.parametrize("options", [{}, {"seed": 1}, {"max_chain_tokens": 400, "seed": 2}])
+def test_even_a_random_model_cites_only_findings_of_each_record_once(kind, options, request):
+    tokenizers = {
+        "phrases": lambda: None,
+        "bytes": lambda: train_tokenizer([], 1),
+        "smollm2": lambda: AutoTokenizer.from_pretrained(request.getfixturevalue("smollm2")),
+    }
+    processor = tiny.processor(tokenizers[kind]())
+    ask = EhrQuestionAnsweringPipeline(tiny.model(processor), processor=processor)
+    records = [tiny.record(seed) for seed in range(5)] + [[tiny.event(0, "HOSPITAL_ADMISSION")]]
+    queries = [ask.preprocess({"record": record}, task="mortality") for record in records]
+    for record, reply in zip(records, ask.forward(queries, **options), strict=True):
+        assert processor.tokenizer.decode(reply.chain.ids).endswith("<answer>")
+        evidence = ask.postprocess(reply)["evidence"]
+        assert len({item["text"] for item in evidence}) == len(evidence) >= min(1, len(record) - 1)
+        for item in evidence:
+            name = item["text"].split(",")[0].upper().replace("AGE", "MEDS_BIRTH")
+            assert item["text"] in reply.query.findings
+            assert item["events"] == [index for index, row in enumerate(record) if row["code"] == name]
+
+
+@pytest.mark.parametrize("options", [{}, {"explain": False}, {"grounded": False}])
+def test_a_batch_gives_each_case_its_own_answer(ask, options):
+    cases = [{"record": tiny.record(seed)} for seed in range(5)]
+    for case, together in zip(cases, ask(cases, task="mortality", batch_size=3, **options), strict=True):
+        alone = ask(**case, task="mortality", **options)
+        assert together == alone | {"probability": pytest.approx(alone["probability"], abs=1e-4)}
+        assert alone["answer"] == ("Yes" if alone["probability"] >= 0.25 else "No")
+
+
+def test_free_decoding_writes_what_generate_does(ask):
+    inputs = ask.processor(text=[tiny.QUESTION], records=[tiny.record()])
+    written = ask.model.generate(**inputs)[0, inputs["input_ids"].shape[1] :].tolist()
+    (reply,) = ask.forward([ask.preprocess({"record": tiny.record()}, task="mortality")], grounded=False)
+    assert reply.chain.ids == ask.processor.format.closed_chain(written)
+
+
+def test_the_same_call_gives_the_same_result_and_leaves_the_random_state(ask):
+    state = torch.get_rng_state()
+    assert ask(**CASE) == ask(**CASE) and ask(**CASE, seed=3) == ask(**CASE, seed=3) != ask(**CASE, seed=4)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_answers_of_several_tokens_are_scored_by_their_mean_log_likelihood():
+    processor = tiny.processor(train_tokenizer([], 1))
+    model, text = tiny.model(processor), processor.format
+    prefix = text.prompt("Q", with_record=False) + text.chain()
+
+    def likelihood(word):
+        ids = torch.tensor([[*prefix, *text.encode(word)]])
+        return -model(ids, labels=ids.where(torch.arange(ids.shape[1]) >= len(prefix), -100)).loss
+
+    torch.testing.assert_close(answer_log_odds(model, text, [prefix], None)[0], likelihood("Yes") - likelihood("No"))
+
+
+def test_an_effect_is_the_direct_answer_with_those_events_deleted(ask):
+    case = CASE | {"record": CASE["record"][1:]}
+    result = ask(**case, effects=True)
+    assert result["direct_probability"] == pytest.approx(ask(**case, explain=False)["probability"], abs=1e-5)
+    assert result["evidence"]
+    for item in result["evidence"]:
+        rest = [row for index, row in enumerate(case["record"]) if index not in item["events"]]
+        without = ask(**case | {"record": rest}, explain=False)["probability"]
+        assert item["probability_without"] == pytest.approx(without, abs=1e-5)
+
+
+def test_the_reasoning_names_only_cited_findings_and_agrees_with_the_answer(ask):
+    query = ask.preprocess(CASE)
+    chain = Chain([], ["Sepsis"], "Sepsis is grave. Gout adds to it.")
+    agreeing = ask.postprocess(Reply(query, 3.0, chain, [query.findings["Sepsis"]]))
+    assert agreeing["reasoning"] == "Sepsis is grave. Overall the probability reaches the threshold: Yes."
+    overruled = ask.postprocess(Reply(query, -0.01, chain, [query.findings["Sepsis"]]))
+    assert overruled["reasoning"] == "Overall the probability reaches the threshold: Yes."
+
+
+def test_calibrated_only_at_the_trained_point_and_on_a_record_that_it_can_read(ask):
+    assert ask(**CASE, explain=False)["calibrated"] is True
+    assert not ask(**CASE | {"prediction_time": tiny.START + timedelta(days=5)}, explain=False)["calibrated"]
+    foreign = CASE["record"] + [tiny.event(1, "OTHER")] * 30
+    assert not ask(**CASE | {"record": foreign}, explain=False)["calibrated"]
+
+
+def test_questions(ask):
+    record = {"record": tiny.record(), "prediction_time": tiny.CUT, "explain": False}
+    assert ask(question=" will this patient DIE in hospital", **record) == ask(task="mortality", **record)
+    for unknown in ({"question": "Will it rain?"}, {"task": "sepsis"}):
+        with pytest.raises(RecordError, match="mortality: Will this patient die"):
+            ask(**unknown, **record)
+    with pytest.raises(TypeError, match="no option explian"):
+        ask(**CASE, explian=False)
+    pretrained = EhrQuestionAnsweringPipeline(ask.model, processor=tiny.processor(open_questions=True))
+    assert pretrained(question="Will it rain?", **record)["calibrated"] is False
