@@ -1,7 +1,7 @@
 """The code table: one spelling, a type and a readable description for every code."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from textwrap import shorten
 
 import pyarrow as pa
@@ -53,12 +53,19 @@ def tidy(description: str) -> str:
 
 
 def tell_apart(descriptions: dict[str, str]) -> dict[str, str]:
-    """Add its code to each description that several codes share."""
-    uses = Counter(text.casefold() for text in descriptions.values())
-    return {
-        code: text if uses[text.casefold()] == 1 or code in _MILESTONES else f"{text} ({tidy(re.sub('/+', ' ', code))})"
-        for code, text in descriptions.items()
-    }
+    """Where codes share a description, add the first part in which the codes differ, or else a number."""
+    namesakes: dict[str, list[str]] = defaultdict(list)
+    for code, text in descriptions.items():
+        namesakes[text.casefold()].append(code)
+    distinct = dict(descriptions)
+    for codes in (codes for codes in namesakes.values() if len(codes) > 1):
+        parts = zip(*(re.split("//" if "//" in code else "/", code) for code in codes), strict=False)
+        telling = (part for part in parts if len({p.casefold() for p in part if 0 < len(p) <= 12}) == len(codes))
+        marks = next(telling, ("", *map(str, range(2, len(codes) + 1))))
+        for code, mark in zip(codes, marks, strict=True):
+            if mark and code not in _MILESTONES:
+                distinct[code] += f" ({tidy(mark)})"
+    return distinct
 
 
 def build_codes(db: Database) -> pa.Table:

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
+from .columns import Kind
 from .database import Database, identifier
 from .dataset import Task
-from .spellings import Kind
 from .tables import load
 
 BIRTH, DEATH, ADMISSION, DISCHARGE = "MEDS_BIRTH", "MEDS_DEATH", "HOSPITAL_ADMISSION", "HOSPITAL_DISCHARGE"
@@ -89,6 +89,8 @@ class Extract:
     def load(self, table: str, files: Sequence[Path], columns: Mapping[str, Kind], required: Collection[str]) -> None:
         """Load a table of patient rows, which the audit accounts for."""
         self.rows_read[table] = self.load_lookup(table, files, columns, required)
+        for column in (column for column, kind in columns.items() if kind is Kind.NUMBER):
+            self.remark(f"cells of {table}.{column} that are no numbers", f"SELECT count({column}_text) FROM {table}")
 
     def load_lookup(
         self,

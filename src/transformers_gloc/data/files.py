@@ -1,22 +1,14 @@
-"""Finding a source's tables, and the header in a table's file."""
+"""Finding a source's tables."""
 
-import csv
 import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
-import pyarrow as pa
-
 from ..errors import InputError
-from .database import Database, file_name, identifier, parquet, quote
 
 _TABLE_FILE = re.compile(r"(.+?)\.(?:(?:csv|tsv|txt)(?:\.gz|\.zst)?|parquet|pq)", re.IGNORECASE)
-_SEPARATORS = ",\t;|"
-_HEAD_BYTES = 1 << 16
-_HEAD_LINES = 50
 _MAX_DEPTH = 5
 _MAX_FILES = 200_000
 
@@ -73,50 +65,3 @@ def without_copies(files: list[Path]) -> list[Path]:
         if file not in unpacked and (other := kept.setdefault((file.parent, table_name(file)), file)) != file:
             raise InputError(f"{other} and {file.name} are two copies of one table. Keep one of them.")
     return list(kept.values())
-
-
-def column_name(text: str) -> str:
-    """`subject_id` for ` Subject ID`."""
-    return re.sub(r"[\s-]+", "_", text.strip().strip('"').strip().lower())
-
-
-@dataclass(frozen=True)
-class Scan:
-    """A file as DuckDB reads it: the table function, and the SQL name and type of each column, by our name for it."""
-
-    sql: str
-    columns: dict[str, tuple[str, str]]
-
-
-def scan(db: Database, file: Path, expected: Collection[str], quoted_tabs: bool = True) -> Scan | None:
-    """How to read `file`, whose header is the line that names most of `expected`. None if the file is empty.
-
-    Athena's tab-separated files quote nothing and hold lone quotation marks; `quoted_tabs=False` reads those.
-    """
-    if is_parquet(file):
-        types = db.columns(f"FROM {parquet(file)}")
-        return Scan(parquet(file), {column_name(name): (identifier(name), kind) for name, kind in types.items()})
-    compression = {".gz": "gzip", ".zst": "zstd"}.get(file.suffix.lower())
-    with pa.input_stream(file, compression=compression) as stream:
-        head = stream.read(_HEAD_BYTES).decode("utf-8-sig", errors="replace")
-    if "\0" in head:
-        raise InputError(f"{file} is not UTF-8 text. Save it as CSV in UTF-8, or as Parquet.")
-    if not head.strip():
-        return None
-    lines = re.split(r"\r\n|\n|\r", head)[:_HEAD_LINES]
-    candidates = [
-        (number, separator, [column_name(cell) for cell in next(csv.reader([line], delimiter=separator), [])])
-        for number, line in enumerate(lines)
-        for separator in _SEPARATORS
-    ]
-    skip, separator, names = max(candidates, key=lambda candidate: len(set(candidate[2]) & set(expected)))
-    if twice := [name for name in expected if names.count(name) > 1]:
-        raise InputError(f"{file} has two columns named {twice[0]}.")
-    mark = "" if separator == "\t" and not quoted_tabs and not lines[skip].startswith('"') else '"'
-    columns = ", ".join(f"c{index}: 'VARCHAR'" for index in range(max(len(names), 1)))
-    sql = (
-        f"read_csv({file_name(file)}, auto_detect = false, header = false, skip = {skip + 1}, columns = {{{columns}}}, "
-        f"delim = {quote(separator)}, quote = {quote(mark)}, escape = {quote(mark)}, hive_partitioning = false, "
-        f"compression = {quote(compression or 'none')})"
-    )
-    return Scan(sql, {name: (f"c{index}", "VARCHAR") for index, name in enumerate(names)})

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -19,7 +20,10 @@ from .dataset import FORMAT_VERSION, MANIFEST, PreparedDataset, is_prepared
 from .files import walk
 from .settings import DataSettings
 
-_CONTENTS = {"data", "metadata", "labels", "audit.json", ".DS_Store"}
+_OWN_FILE = (
+    r"audit\.json|data/(train|tuning|held_out)/\d+\.parquet|(.*/)?\.DS_Store"
+    r"|metadata/((gloc|dataset)\.json|(codes|subject_splits|stays|source_ids)\.parquet)"
+)
 
 
 def prepare(source: Path | str, out: Path | str, settings: DataSettings | None = None) -> PreparedDataset:
@@ -29,8 +33,7 @@ def prepare(source: Path | str, out: Path | str, settings: DataSettings | None =
         if out.is_relative_to(path) or path.is_relative_to(out):
             raise InputError(f"The output {out} and the input {path} overlap. Give an output folder elsewhere.")
     require_ours(out, MANIFEST)
-    if out.is_dir() and (foreign := sorted({entry.name for entry in out.iterdir()} - _CONTENTS)):
-        raise InputError(f"{out} holds {foreign[0]}, which this command did not write. Move it, or give a new folder.")
+    _refuse_additions(out)
     try:
         with _scratch_beside(out) as scratch:
             db, draft = Database(scratch, settings), scratch / "dataset"
@@ -68,6 +71,17 @@ def source_fingerprint(source: Path | str, settings: DataSettings | None = None)
     chosen = settings.model_dump(mode="json", exclude={"memory_gb", "vocabulary", "notes", "labels"})
     content = [__version__, FORMAT_VERSION, files, chosen, list(settings.labels)]
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _refuse_additions(out: Path) -> None:
+    """An earlier dataset is replaced whole, so it must hold nothing that the user has put there."""
+    try:
+        labels = [f"labels/{task['name']}.parquet" for task in json.loads((out / MANIFEST).read_bytes())["tasks"]]
+    except (OSError, ValueError, KeyError, TypeError):  # No earlier dataset, or a damaged one.
+        labels = [f"labels/{file.name}" for file in out.glob("labels/*.parquet")]
+    for name in sorted(file.relative_to(out).as_posix() for file in out.rglob("*") if not file.is_dir()):
+        if name not in labels and not re.fullmatch(_OWN_FILE, name):
+            raise InputError(f"{out} holds {name}, which this command did not write. Move it, or give a new folder.")
 
 
 def _inputs(source: Path, settings: DataSettings) -> list[Path]:

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from .dataset import EVENT_SCHEMA, SPLITS
 from .extract import Extract
+from .pipelining import one_ahead
 from .timing import RULES, known_events
 
 _GROUP_ROWS = 1 << 17
@@ -38,8 +39,9 @@ def write_events(extract: Extract, codes: pa.Table, folder: Path) -> Written:
     batches = (_count(batch, extract, written) for batch in db.connection.sql(query).to_arrow_reader(_GROUP_ROWS))
 
     writer, rows = None, 0
+    groups = one_ahead(_whole_records(batches, split_ends))
     try:
-        for group in _whole_records(batches, split_ends):
+        for group in groups:
             positions = group["position"].to_numpy()
             split = splits[positions[0]]
             if writer is None or rows >= _SHARD_ROWS or written.files[-1].parent.name != split:
@@ -57,6 +59,7 @@ def write_events(extract: Extract, codes: pa.Table, folder: Path) -> Written:
             writer.write_table(pa.table(arrays, names=EVENT_SCHEMA.names).cast(EVENT_SCHEMA), len(group))
             rows += len(group)
     finally:
+        groups.close()
         if writer is not None:
             writer.close()
     return written

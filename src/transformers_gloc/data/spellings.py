@@ -1,78 +1,24 @@
-"""Turning the text of a cell into a time, a number or a label.
+"""Times, numbers and labels as people and spreadsheets spell them.
 
-Each kind has a quick expression for the standard spelling, which stops the query at anything else, and a careful one
-that is chosen after looking at the whole column. Nothing is guessed: a column that can be read two ways is refused.
+A column's spelling is chosen after looking at all of it. Nothing is guessed: one that reads two ways is refused.
 """
 
 from dataclasses import dataclass
-from enum import Enum
 
 from ..errors import InputError
+from .columns import MISSING, Kind
 from .database import Database, listed, quote
 
-UNUSUAL = "unusual spelling"
-
-
-class Kind(Enum):
-    ID = "VARCHAR", "an id"
-    CODE = "VARCHAR", "a code"  # Text in which NA is a value: it is sodium's code.
-    TEXT = "VARCHAR", "text"
-    INTEGER = "BIGINT", "a whole number"
-    NUMBER = "DOUBLE", "a number"  # With `<name>_text`, which holds a result that is no number, such as "<5".
-    TIME = "TIMESTAMP", "a date or time, such as 2024-03-01 08:10"  # With `<name>_day`: only a date was written.
-    FLAG = "BOOLEAN", "a yes-or-no value, such as 1, 0, true or false"
-
-    def columns(self, name: str) -> dict[str, str]:
-        """The names and types of the columns that a column of this kind is loaded into."""
-        extra = {Kind.NUMBER: {f"{name}_text": "VARCHAR"}, Kind.TIME: {f"{name}_day": "BOOLEAN"}}
-        return {name: self.value[0], **extra.get(self, {})}
-
-
-_NULLS = ("", "NULL", "null", "\\N", "<NA>", "#N/A")
-_MISSING = listed((*_NULLS, "NA", "N/A", "n/a", "NaN", "nan"))
-_NO_VALUE = listed((*_NULLS, "NA", "N/A", "n/a", "NaN", "nan", "NaT", "None", "-", "."))
-_SPACE = "' \t\r\u00a0'"
-
+_NO_VALUE = listed((*MISSING, "NaT", "None", "-", "."))
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
 _NAMED_DAYS = ("%Y %m %d", "%Y%m%d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d%b%Y")
 _ZONE = r"'(:\d\d(?:\.\d+)?) ?(Z|UTC|[+-]\d\d(?::?\d\d)?)$'"
-
-
-def _trimmed(cell: str) -> str:
-    # Looking at both ends first is several times faster than trimming every cell.
-    ends = f"{cell} < '!' OR {cell} >= '\u00a0' OR suffix({cell}, ' ') OR suffix({cell}, '\u00a0')"
-    return f"CASE WHEN {ends} THEN trim({cell}, {_SPACE}) ELSE {cell} END"
 
 
 def _flag(cell: str) -> str:
     return f"""CASE WHEN lower(trim({cell})) IN ('true', 't', 'yes', 'y') THEN true
         WHEN lower(trim({cell})) IN ('false', 'f', 'no', 'n') THEN false
         ELSE CASE try_cast(replace({cell}, ',', '.') AS DOUBLE) WHEN 1 THEN true WHEN 0 THEN false END END"""
-
-
-def quick(kind: Kind, cell: str, cell_type: str) -> list[str]:
-    """Expressions for `kind.columns`, which raise `UNUSUAL` at a cell that needs `careful`."""
-    if kind is Kind.TIME and cell_type.startswith(("TIMESTAMP", "DATE")) and "ZONE" not in cell_type:
-        return [f"CASE WHEN isfinite({cell}) THEN CAST({cell} AS TIMESTAMP) END", str(cell_type == "DATE")]
-    if kind is Kind.NUMBER and cell_type in ("FLOAT", "DOUBLE"):
-        return [cell, "NULL"]
-    cell = cell if cell_type == "VARCHAR" else f"CAST({cell} AS VARCHAR)"
-    otherwise = f"CASE WHEN {cell} IS NOT NULL AND {cell} NOT IN {_NO_VALUE} THEN error('{UNUSUAL}') END"
-    if kind is Kind.TIME:
-        # A longer text may name a time zone, and DuckDB would read 01-02-03 as a day in the year 1.
-        plain = f"(strlen({cell}) <= 19 OR regexp_full_match({cell}, '.{{19}}\\.\\d+'))"
-        time = f"try_cast({cell} AS TIMESTAMP)"
-        read = f"CASE WHEN {plain} AND {time} BETWEEN '1000-01-01' AND '9999-12-31 23:59:59.999999' THEN {time} END"
-        return [f"coalesce({read}, {otherwise})", f"strlen({cell}) <= 10"]
-    if kind is Kind.NUMBER:
-        return [f"coalesce(try_cast({cell} AS DOUBLE), {otherwise})", "NULL"]
-    if kind is Kind.INTEGER:
-        return [f"coalesce(try_cast({cell} AS BIGINT), {otherwise})"]
-    if kind is Kind.FLAG:
-        return [f"coalesce({_flag(cell)}, {otherwise})"]
-    missing = listed(_NULLS) if kind is Kind.CODE else _MISSING
-    text = _trimmed(cell)
-    return [f"CASE WHEN strlen({text}) > 4 OR {text} NOT IN {missing} THEN {text} END"]
 
 
 @dataclass(frozen=True)
@@ -86,8 +32,7 @@ class Column:
 
     @property
     def cell(self) -> str:
-        text = f'trim("{self.name}", {_SPACE})'
-        return f"(CASE WHEN {text} NOT IN {_NO_VALUE} THEN {text} END)"
+        return f'(CASE WHEN "{self.name}" NOT IN {_NO_VALUE} THEN "{self.name}" END)'
 
     def first(self, condition: str) -> str | None:
         """Where the first filled cell that meets `condition` is, and what it holds."""
@@ -99,6 +44,8 @@ class Column:
 
 def careful(kind: Kind, column: Column) -> list[str]:
     """Expressions for `kind.columns` that read every cell of `column`."""
+    if plain := _plain(kind, column):
+        return plain
     if kind is Kind.NUMBER:
         return _numbers(column)
     if kind is Kind.TIME:
@@ -110,14 +57,29 @@ def careful(kind: Kind, column: Column) -> list[str]:
     elif kind is Kind.FLAG:
         expressions = [_flag(column.cell)]
     else:
-        return quick(kind, f'"{column.name}"', "VARCHAR")
+        return [f'"{column.name}"']
     if place := column.first(f"({expressions[0]}) IS NULL"):
         raise InputError(f"{place}, which is not {kind.value[1]}.")
     return expressions
 
 
+def _plain(kind: Kind, column: Column) -> list[str] | None:
+    """A cast, if that reads the whole column: one odd column need not slow down the others."""
+    cell, cast = column.cell, f"try_cast({column.cell} AS {kind.value[0]})"
+    if kind is Kind.TIME:
+        # A longer text may name a time zone, and DuckDB would read 01-02-03 as a day in the year 1.
+        odd = f"{cast} IS NULL OR strlen({cell}) > 19 OR {cast} NOT BETWEEN '1000-01-01' AND '9999-12-31 23:59:59'"
+        return None if column.first(odd) else [cast, f"strlen({cell}) <= 10"]
+    if kind in (Kind.INTEGER, Kind.NUMBER) and not column.first(f"{cast} IS NULL"):
+        return [cast, "NULL"] if kind is Kind.NUMBER else [cast]
+    return None
+
+
 def _numbers(column: Column) -> list[str]:
-    cell = rf"regexp_replace(replace({column.cell}, '−', '-'), '(\d)[\pZ''’](\d{{3}})', '\1\2', 'g')"
+    cell = f"translate({column.cell}, '−－．０１２３４５６７８９', '--.0123456789')"
+    cell = rf"regexp_replace({cell}, '(\d)[\pZ''’](\d{{3}})', '\1\2', 'g')"
+    if place := column.first(rf"regexp_full_match({cell}, '\([\d.,]+\)|\d*[.,]\d+-')"):
+        raise InputError(f"{place}, which may be a negative number. Write such numbers as -0.5.")
     either = rf"regexp_full_match({cell}, '[+-]?[1-9]\d{{0,2}}[,.]\d{{3}}')"
     with_comma = rf"regexp_full_match({cell}, '[+-]?(\d*|\d{{1,3}}(\.\d{{3}})+)(,\d+)?([eE][+-]?\d+)?')"
     with_point = rf"regexp_full_match({cell}, '[+-]?(\d*|[1-9]\d{{0,2}}(,\d{{3}})+)(\.\d*)?([eE][+-]?\d+)?')"

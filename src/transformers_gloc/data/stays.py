@@ -165,8 +165,8 @@ def _merge_visits(db: Database, gap_hours: float) -> None:
             FROM visits WHERE inpatient OR inpatient_if_long AND "end" - start >= INTERVAL 24 HOUR
         )
         SELECT visit_number,
-               CAST(count(*) FILTER (reach IS NULL OR start > reach + span_of({gap_hours}))
-                    OVER (ORDER BY visit_number) AS BIGINT) AS stay
+               CAST(sum(if(start <= reach + span_of({gap_hours}), 0, 1))
+                    OVER (ORDER BY visit_number ROWS UNBOUNDED PRECEDING) AS BIGINT) AS stay
         FROM admitted
     """)
 

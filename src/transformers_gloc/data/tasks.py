@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..errors import InputError
+from .columns import Kind
 from .database import Database, listed, quote
 from .dataset import SPLITS, Task
 from .files import table_name, walk
 from .settings import Threshold
-from .spellings import Kind
 from .subjects import refuse_rounded_ids, subject_id
 from .tables import load
 
@@ -138,7 +138,8 @@ def _given(db: Database, task: Task, rows: str, origin: str) -> Cohort:
     db.run(f"""
         CREATE OR REPLACE TABLE given_labels AS
         SELECT subject, {subject_id("subject")} AS subject_id, time AS prediction_time, value FROM ({rows});
-        CREATE TABLE IF NOT EXISTS first_events AS SELECT subject_id, min(time) AS first_time FROM known_events GROUP BY ALL
+        CREATE TABLE IF NOT EXISTS first_events AS
+        SELECT subject_id, min(time) AS first_time FROM known_events GROUP BY ALL
     """)
     for subject, time in db.rows("""
         SELECT min(subject), prediction_time FROM given_labels WHERE subject IS NOT NULL AND prediction_time IS NOT NULL

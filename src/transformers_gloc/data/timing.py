@@ -62,7 +62,7 @@ def known_events(db: Database) -> str:
         SELECT DISTINCT subject_id, opens FROM visits JOIN visit_stays USING (visit_number)
     """)
     rule = " ".join(f"WHEN {rule.applies} THEN {number}" for number, rule in enumerate(RULES, 1))
-    known = " ".join(f"WHEN {number} THEN {rule.known}" for number, rule in enumerate(RULES, 1) if rule.known)
+    known = " ".join(f"WHEN {number} THEN {rule.known or 'NULL'}" for number, rule in enumerate(RULES, 1))
     return f"""
         WITH dated AS (
             -- Coders give a diagnosis a date, whatever else its table holds, so midnight there is no time of day.
@@ -83,7 +83,8 @@ def known_events(db: Database) -> str:
             FROM own_times e LEFT JOIN visit_links v ON v.subject_id = claimant
                 AND v.visit = CASE WHEN claimant IS NOT NULL THEN plain_id(e.visit) END
         ), placed AS (
-            -- A row belongs to its visit's stay, or else to the stay that its time falls in.
+            -- A row belongs to its visit's stay, or else to the stay that its time falls in. A stay whose end was never
+            -- recorded must not take in the rest of the patient's life.
             SELECT e.*, coalesce(linked_stay, s.stay) AS stay, if(linked_stay IS NULL, s."end", linked_end) AS stay_end,
                    coalesce(linked_stay, s.stay) IS NOT NULL AND (billed OR time IS NULL OR diagnosis AND (
                        a.opens IS NOT NULL OR time <= visit_opens AND linked_stay IS NOT NULL
@@ -92,7 +93,7 @@ def known_events(db: Database) -> str:
                        OR time = visit_opens)) IS true AS coded_late
             FROM linked e
             LEFT JOIN stays s ON s.subject_id = claimant AND probe >= s.opens
-                AND probe < coalesce(s.next_opens, 'infinity') AND time <= coalesce(s."end", 'infinity')
+                AND probe < coalesce(s.next_opens, 'infinity') AND time <= coalesce(s."end", s.start + INTERVAL 30 DAY)
             LEFT JOIN admission_times a ON a.subject_id = claimant AND a.opens = time
         ), ruled AS (
             SELECT *, CASE {rule} ELSE 0 END AS rule FROM placed

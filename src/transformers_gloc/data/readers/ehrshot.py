@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
+from ..columns import Kind
 from ..database import quote
 from ..dataset import Task
 from ..extract import Extract
 from ..files import find_tables, table_name, walk
-from ..spellings import Kind
 from ..tasks import default_question
 from . import omop_vocabulary
 from .event_stream import COLUMNS, read_events

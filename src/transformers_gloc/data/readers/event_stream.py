@@ -8,9 +8,9 @@ from pathlib import Path
 import pyarrow as pa
 
 from .. import icd
+from ..columns import Kind
 from ..database import listed
 from ..extract import ADMISSION, BIRTH, DEATH, DISCHARGE, FEMALE, MALE, Extract
-from ..spellings import Kind
 
 COLUMNS = {
     "subject_id|patient_id": Kind.ID,
@@ -46,7 +46,7 @@ _TYPES = {
     "device": "DEVICE",
     "observation": "OBSERVATION",
 }
-_DIED = r"'(?i)\b(died|dead|death|deceased|expired)\b'"
+_DIED = "'(?i)(^|[^a-z])(died|dead|death|deceased|expired)([^a-z]|$)'"
 
 
 @dataclass(frozen=True)
@@ -121,8 +121,7 @@ def read_events(extract: Extract, files: Sequence[Path], columns: Mapping[str, K
                CASE WHEN type = 'drug' THEN "end" END AS "end", end_day_only,
                CASE WHEN type <> 'drug' AND number IS NOT NULL THEN if(end_day_only, day_end("end"), "end") END
                    AS period_end,
-               CASE WHEN code = '{DISCHARGE}' THEN regexp_matches(replace(concat(written, ' ', text), '_', ' '), {_DIED})
-                   END AS died,
+               CASE WHEN code = '{DISCHARGE}' THEN regexp_matches(concat(written, ' ', text), {_DIED}) END AS died,
                CASE WHEN number IS NULL AND strlen(text) > {_MAX_TEXT} THEN 'a note' ELSE dropped END AS dropped
         FROM understood
         """,
@@ -152,7 +151,8 @@ def _read_visits(extract: Extract) -> None:
     )
     extract.add_events(
         "events",
-        f"""SELECT "end" AS time, end_day_only AS day_only, '{DISCHARGE}' AS code, {admissions} AND "end" IS NOT NULL""",
+        f"""SELECT "end" AS time, end_day_only AS day_only, '{DISCHARGE}' AS code,
+            {admissions} AND "end" IS NOT NULL""",
     )
     extract.add_visits(
         "events",
@@ -166,5 +166,6 @@ def _read_visits(extract: Extract) -> None:
     extract.db.run("""
         INSERT INTO dictionary
         FROM (VALUES ('Visit/IP', 'Inpatient Visit', NULL), ('Visit/OP', 'Outpatient Visit', NULL),
-                     ('Visit/ER', 'Emergency Room Visit', NULL), ('Visit/ERIP', 'Emergency Room and Inpatient Visit', NULL))
+                     ('Visit/ER', 'Emergency Room Visit', NULL),
+                     ('Visit/ERIP', 'Emergency Room and Inpatient Visit', NULL))
     """)

@@ -8,12 +8,13 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from ...errors import InputError
-from ..database import parquet, quote
+from ..columns import Kind
+from ..database import quote
 from ..dataset import SPLITS, Task
 from ..extract import Extract
 from ..files import is_parquet, walk
-from ..spellings import Kind
-from ..tables import load, reading
+from ..table_files import reading
+from ..tables import load
 from ..tasks import LABEL_COLUMNS, default_question
 from .event_stream import read_events
 
@@ -49,13 +50,14 @@ def _read_codes(file: Path, extract: Extract) -> None:
     if not file.exists():
         return
     extract.files_read.add(file)
-    with reading(file):
-        columns = extract.db.columns(f"FROM {parquet(file)}")
-        if "code" not in columns:
+    with reading(file), pq.ParquetFile(file) as codes:
+        if "code" not in codes.schema_arrow.names:
             raise InputError(f"{file} has no column code.")
-        description = "description" if "description" in columns else "NULL"
-        parents = "parent_codes" if columns.get("parent_codes", "").endswith("[]") else "NULL"
-        extract.db.run(f"INSERT INTO dictionary SELECT trim(code), {description}, {parents} FROM {parquet(file)}")
+        extract.db.store("listed_codes", codes.read(["code", "description", "parent_codes"]))
+    columns = extract.db.columns("FROM listed_codes")
+    description = "description" if "description" in columns else "NULL"
+    parents = "parent_codes" if columns.get("parent_codes", "").endswith("[]") else "NULL"
+    extract.db.run(f"INSERT INTO dictionary SELECT trim(code), {description}, {parents} FROM listed_codes")
     # MIMIC's conversion describes a test in one of its units only, and gives an infusion's start and end one name.
     extract.db.run(r"""
         UPDATE dictionary SET description = description || if(code LIKE '%END//%', ', ended', ', started')
@@ -78,8 +80,8 @@ def _read_splits(source: Path, shards: list[Path], extract: Extract) -> None:
         rows = pq.read_metadata(shard).num_rows
         if (folder := shard.relative_to(source / "data").parts[0]) in SPLITS:
             extract.db.run(f"""
-                INSERT INTO source_splits SELECT DISTINCT subject_id, '{folder}' FROM events_cells
-                WHERE rowid >= {first} AND rowid < {first + rows}
+                INSERT INTO source_splits SELECT DISTINCT subject_id, '{folder}' FROM events
+                WHERE source_row > {first} AND source_row <= {first + rows}
             """)
         first += rows
 

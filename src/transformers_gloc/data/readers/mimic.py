@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from ...errors import InputError
+from ..columns import Kind
 from ..extract import BIRTH, DEATH, Extract
 from ..files import find_tables
-from ..spellings import Kind
 from . import mimic_icu
 from .mimic_tables import Module
 from .notes import hospital_course
@@ -109,7 +109,7 @@ def _cultures(module: Module) -> None:
         module.events(f"""coalesce(charttime, chartdate) AS time, charttime IS NULL AS day_only,
             coalesce(storetime, day_end(storedate)) AS stored, {code} AS code, 'measurement' AS type,
             if(ab_name IS NULL, org_name, interpretation) AS text_value,
-            CASE WHEN stored IS NULL AND org_name IS NOT NULL THEN 'culture result with no stored time' END AS dropped""")
+            CASE WHEN stored IS NULL AND org_name IS NOT NULL THEN 'result with no stored time' END AS dropped""")
         # An organism that was tested against antibiotics has no row of its own.
         module.derived(
             """coalesce(charttime, chartdate) AS time, charttime IS NULL AS day_only, 'measurement' AS type,
@@ -117,7 +117,8 @@ def _cultures(module: Module) -> None:
             concat_ws('//', 'MICROBIOLOGY', spec_type_desc, test_name) AS code""",
             """source_row IN (SELECT min(source_row) FROM microbiologyevents
                 WHERE ab_name IS NOT NULL AND coalesce(storetime, storedate) IS NOT NULL
-                GROUP BY subject_id, chartdate, charttime, storedate, storetime, spec_type_desc, test_name, org_name)""",
+                GROUP BY subject_id, chartdate, charttime, storedate, storetime, spec_type_desc, test_name, org_name
+            )""",
         )
 
 
@@ -161,8 +162,6 @@ def _notes(module: Module) -> None:
             SELECT subject_id, hadm_id, greatest(charttime, storetime), {hospital_course("text")} AS course
             FROM discharge;
             DROP TABLE discharge_cells;
-            INSERT INTO hospital_courses FROM summaries WHERE course IS NOT NULL
+            INSERT INTO hospital_courses FROM summaries WHERE course <> ''
         """)
-        module.extract.count(
-            "discharge", "SELECT CASE WHEN course IS NULL THEN 'no hospital course' END FROM summaries"
-        )
+        module.extract.count("discharge", "SELECT CASE WHEN course = '' THEN 'no hospital course' END FROM summaries")

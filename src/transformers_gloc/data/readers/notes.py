@@ -10,12 +10,13 @@ _NEXT_SECTIONS = (
     r"discharge (?:medications?|disposition|diagnos[ie]s|condition|instructions?)",
     r"follow[- ]?up instructions?",
 )
-_COURSE = quote(
-    r"(?is)(?:^|\n)[ \t]*(?:brief |summary of )?hospital course[ \t]*(?::|\r?\n)(.*?)"
-    rf"(?:\n[ \t]*(?:{'|'.join(_NEXT_SECTIONS)})[ \t]*(?::|\r?\n)|$)"
-)
+_HEADING = r"(?i)(?:^|\n)[ \t]*(?:{})[ \t]*(?::|\r?\n)"
+_START = quote(_HEADING.format("(?:brief |summary of )?hospital course"))
+_END = quote(_HEADING.format("|".join(_NEXT_SECTIONS)))
 
 
 def hospital_course(text: str) -> str:
-    """SQL for the section's text in the note `text`, or null if it has none."""
-    return rf"nullif(regexp_replace(regexp_extract({text}, {_COURSE}, 1), '^\s+|\s+$', '', 'g'), '')"
+    """SQL for the section's text in the note `text`, which is empty if it has none."""
+    # Splitting is several times faster than a pattern with a group.
+    rest = f"array_to_string(regexp_split_to_array({text}, {_START})[2:], '')"
+    return f"coalesce(trim(regexp_split_to_array({rest}, {_END})[1], ' \t\r\n'), '')"

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .. import icd
+from ..columns import Kind
 from ..database import listed
 from ..extract import BIRTH, DEATH, FEMALE, MALE, Extract
 from ..files import find_tables
-from ..spellings import Kind
 from . import omop_vocabulary as vocabulary
 from .notes import hospital_course
 
@@ -232,7 +232,7 @@ def _read_notes(files: list[Path], extract: Extract) -> None:
         DROP TABLE note_cells;
         INSERT INTO hospital_courses
         SELECT person_id, visit_occurrence_id, if(day_only, day_end(time), time), course FROM summaries
-        WHERE course IS NOT NULL
+        WHERE course <> ''
     """)
-    reason = "CASE WHEN NOT is_summary THEN 'not a discharge summary' WHEN course IS NULL THEN 'no hospital course' END"
+    reason = "CASE WHEN NOT is_summary THEN 'not a discharge summary' WHEN course = '' THEN 'no hospital course' END"
     extract.count("note", f"SELECT {reason} FROM summaries")

@@ -12,9 +12,9 @@ from pathlib import Path
 import pyarrow as pa
 
 from ...errors import InputError
+from ..columns import Kind
 from ..database import quote
 from ..extract import ADMISSION, BIRTH, FEMALE, MALE, Extract
-from ..spellings import Kind
 from ..tasks import LONG_STAY, MORTALITY
 
 LAYOUT = "set-a/ or set-a.tar.gz, with Outcomes-a.txt"

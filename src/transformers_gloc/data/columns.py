@@ -1,0 +1,71 @@
+"""The kinds of column, and reading them at full speed where they are spelled in the standard way."""
+
+from enum import Enum
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .table_files import NULLS
+
+MISSING = (*NULLS, "NA", "N/A", "n/a", "NaN", "nan")
+
+
+class Kind(Enum):
+    ID = "VARCHAR", "an id"
+    CODE = "VARCHAR", "a code"  # Text in which NA is a value: it is sodium's code.
+    TEXT = "VARCHAR", "text"
+    INTEGER = "BIGINT", "a whole number"
+    NUMBER = "DOUBLE", "a number"  # With `<name>_text`, which holds a result that is no number, such as "<5".
+    TIME = "TIMESTAMP", "a date or time, such as 2024-03-01 08:10"  # With `<name>_day`: only a date was written.
+    FLAG = "BOOLEAN", "a yes-or-no value, such as 1, 0, true or false"
+
+    def columns(self, name: str) -> dict[str, str]:
+        """The names and SQL types of the columns that a column of this kind is loaded into."""
+        extra = {Kind.NUMBER: {f"{name}_text": "VARCHAR"}, Kind.TIME: {f"{name}_day": "BOOLEAN"}}
+        return {name: self.value[0], **extra.get(self, {})}
+
+    @property
+    def parsed_as(self) -> pa.DataType:
+        return {Kind.INTEGER: pa.int64(), Kind.NUMBER: pa.float64()}.get(self, pa.string())
+
+
+class UnusualSpelling(Exception):
+    """The table has to be read as text, and its columns judged whole: see `spellings`."""
+
+
+def standard(kind: Kind, name: str, cells: pa.Array) -> dict[str, pa.Array]:
+    """`kind.columns(name)` by Arrow's casts, which raise at anything but plain digits and ISO dates."""
+    if kind in (Kind.INTEGER, Kind.NUMBER):
+        return {name: cells.cast(kind.parsed_as)}
+    if kind is Kind.TIME and pa.types.is_timestamp(cells.type) and cells.type.tz in (None, "UTC"):
+        return {name: cells.cast(pa.timestamp("us"), safe=False)}
+    if kind is Kind.TIME:
+        text = cells.cast(pa.string())
+        return {name: text.cast(pa.timestamp("us")), f"{name}_day": pc.less_equal(pc.binary_length(text), _DATE_LENGTH)}
+    if kind is Kind.FLAG:
+        return {name: cells.cast(pa.string()).cast(pa.bool_())}
+    return as_text(kind, name, cells)
+
+
+_DATE_LENGTH = pa.scalar(len("2024-03-01"), pa.int32())
+
+
+def as_text(kind: Kind, name: str, cells: pa.Array) -> dict[str, pa.Array]:
+    """The cells without padding, and null where they say that a value is missing."""
+    if pa.types.is_floating(cells.type) and kind is Kind.ID:
+        cells = _exact_ids(cells)
+    coded = cells.cast(pa.string()).dictionary_encode()  # Columns repeat themselves, so each value is cleaned once.
+    values = pc.utf8_trim_whitespace(pc.replace_substring(coded.dictionary, "\u00a0", " "))
+    missing = pc.is_in(values, pa.array(NULLS if kind is Kind.CODE else MISSING))
+    return {name: pc.if_else(missing, None, values).take(coded.indices)}
+
+
+def _exact_ids(cells: pa.Array) -> pa.Array:
+    """Ids that a data frame has made floats. Those too large to be exact keep an exponent, and are refused later."""
+    exact = 2 ** {pa.float32(): 24}.get(cells.type, 53)
+    cells = cells.cast(pa.float64())
+    spelled = [
+        None if v is None else f"{v:.0f}" if abs(v) < exact and v % 1 == 0 else f"{v:e}"
+        for v in pc.unique(cells).to_pylist()
+    ]
+    return pa.array(spelled, pa.string()).take(pc.index_in(cells, pc.unique(cells)))
