@@ -5,6 +5,7 @@ from typing import Any
 
 __version__ = "0.1.0"
 __all__ = ["EhrQuestionAnsweringPipeline", "GlocEhrConfig", "GlocEhrForCausalLM", "GlocEhrModel", "GlocEhrProcessor"]
+__all__ += ["HBertConfig", "HBertForPhenotyping", "HBertForPreTraining", "HBertModel", "HBertProcessor"]
 
 
 def __getattr__(name: str) -> Any:

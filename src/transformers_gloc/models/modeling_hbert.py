@@ -1,0 +1,117 @@
+"""H-BERT (arXiv 2212.06040): graph attention embeds a hierarchy's nodes, and a transformer reads a visit's."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+from transformers import PreTrainedModel
+from transformers import initialization as init
+from transformers.modeling_outputs import BaseModelOutputWithPooling, MaskedLMOutput, SequenceClassifierOutput
+
+from .configuration_hbert import HBertConfig
+from .modeling_code_graph import CodeGraph, GraphAttention
+from .modeling_ehr_layers import EhrBlock
+from .processing_hbert import MASK_ID, PAD_ID
+
+
+class HBertPreTrainedModel(PreTrainedModel):
+    config: HBertConfig
+    config_class = HBertConfig
+    base_model_prefix = "hbert"
+    accepts_loss_kwargs = False
+    _no_split_modules = ["CodeGraph", "EhrBlock"]
+    _supports_sdpa = True
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if isinstance(module, GraphAttention):
+            module.init_weights()
+        elif isinstance(module, HBertForPreTraining):
+            init.zeros_(module.node_bias)
+
+
+class HBertModel(HBertPreTrainedModel):
+    """A visit is a set: nothing tells the model the order of its nodes."""
+
+    def __init__(self, config: HBertConfig):
+        super().__init__(config)
+        width = config.hidden_size
+        self.graph = CodeGraph(
+            config.vocab_size, config.num_edges, width, config.num_graph_layers, config.num_graph_heads
+        )
+        self.embedding_norm = nn.LayerNorm(width)
+        self.layers = nn.ModuleList(
+            EhrBlock(config, width, width, config.num_attention_heads, config.dropout)
+            for _ in range(config.num_hidden_layers)
+        )
+        self.norm = nn.LayerNorm(width)
+        self.post_init()
+
+    def forward(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None
+    ) -> BaseModelOutputWithPooling:
+        """`input_ids` is `(visits, nodes)`. `pooler_output` is each visit's embedding: the mean of its states."""
+        mask = input_ids != PAD_ID if attention_mask is None else attention_mask.bool()
+        hidden_states = self.embedding_norm(self.graph(input_ids))
+        for layer in self.layers:
+            hidden_states = layer(hidden_states, mask)
+        hidden_states = self.norm(hidden_states)
+        pooled = (hidden_states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+        return BaseModelOutputWithPooling(last_hidden_state=hidden_states, pooler_output=pooled)
+
+
+class HBertForPreTraining(HBertPreTrainedModel):
+    """Predicts the nodes that were taken out of a visit.
+
+    Without positions, all masks of a visit would get the same state. So a visit holds one, which stands for all.
+    """
+
+    def __init__(self, config: HBertConfig):
+        super().__init__(config)
+        self.hbert = HBertModel(config)
+        self.transform = nn.Sequential(
+            nn.Linear(config.hidden_size, config.hidden_size), nn.GELU(), nn.LayerNorm(config.hidden_size)
+        )
+        self.node_bias = nn.Parameter(torch.empty(config.vocab_size))
+        self.post_init()
+
+    def forward(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, labels: torch.Tensor | None = None
+    ) -> MaskedLMOutput:
+        """`labels` is `(visits, hidden nodes)`, padded with -100. `logits` is `(visits, vocab_size)`."""
+        is_mask = input_ids == MASK_ID
+        if not (is_mask.sum(1) == 1).all():
+            raise ValueError("Each visit must hold exactly one mask token.")
+        states = self.transform(self.hbert(input_ids, attention_mask).last_hidden_state[is_mask])
+        logits = functional.linear(states, self.hbert.graph.embedding.weight, self.node_bias).float()
+        if labels is None:
+            return MaskedLMOutput(logits=logits)
+        is_hidden = labels != -100
+        losses = -logits.log_softmax(-1).gather(1, labels.clamp(min=0))[is_hidden]
+        return MaskedLMOutput(loss=losses.sum() / is_hidden.sum().clamp(min=1), logits=logits)
+
+
+class HBertForPhenotyping(HBertPreTrainedModel):
+    """For each class in `config.id2label`, the log-odds that the visit's patient belongs to it."""
+
+    def __init__(self, config: HBertConfig):
+        super().__init__(config)
+        self.hbert = HBertModel(config)
+        self.classifier = nn.Linear(config.hidden_size, config.num_labels)
+        self.post_init()
+
+    def forward(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, labels: torch.Tensor | None = None
+    ) -> SequenceClassifierOutput:
+        """`labels` and `logits` are `(visits, classes)`."""
+        pooled = self.hbert(input_ids, attention_mask).pooler_output
+        # Log-odds near -7 would be rounded to steps of 0.03 in bfloat16.
+        with torch.autocast(pooled.device.type, enabled=False):
+            logits = self.classifier(pooled).float()
+        loss = None if labels is None else functional.binary_cross_entropy_with_logits(logits, labels.float())
+        return SequenceClassifierOutput(loss=loss, logits=logits)
+
+
+HBertModel.register_for_auto_class("AutoModel")
+HBertForPreTraining.register_for_auto_class("AutoModelForPreTraining")
+HBertForPhenotyping.register_for_auto_class("AutoModelForSequenceClassification")

@@ -1,0 +1,1 @@
+"""H-BERT from a source to scores, patient embeddings and a report."""
