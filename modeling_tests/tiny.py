@@ -31,6 +31,7 @@ EHR = {
     "resampler_num_layers": 1,
     "resampler_num_heads": 2,
     "local_memory_size": 4,
+    "local_text_tokens": 3,
 }
 STEPS = {"max_steps": 3, "batch_size": 4, "checkpoints": 3, "bf16": False}
 RECIPE = {
@@ -87,6 +88,7 @@ def model(processor, seed=0, **settings):
     ids = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
     config = GlocEhrConfig(**{**BACKBONE, **EHR, **ids, **processor.model_settings(), "gate_init": 0.5, **settings})
     built = GlocEhrForCausalLM(config).eval()
+    built.model.selector.finding_text = processor.finding_text(3)
     built.generation_config.max_new_tokens = 60
     return built
 

@@ -14,6 +14,7 @@ from rich.console import Console
 from typer import Argument, Option
 
 from .errors import InputError
+from .folders import replacing
 
 if TYPE_CHECKING:
     from .data import PreparedDataset
@@ -102,6 +103,7 @@ def run(
     source_format: Format = None,
     labels: Labels = None,
     questions: Questions = None,
+    until: Annotated[str, Option(metavar="STAGE", help="Stop after this stage.")] = "evaluation",
 ) -> None:
     """Run every stage, then evaluate. Run again, it resumes, and redoes only what a changed setting affects."""
     from .training.recipe import default_recipe, load_recipe
@@ -112,8 +114,9 @@ def run(
     from .evaluation.results import print_results
     from .training.runner import run_recipe
 
-    run_recipe(source, out, settings)
-    print_results(console, out)
+    run_recipe(source, out, settings, until)
+    if until == "evaluation":
+        print_results(console, out)
 
 
 @app.command()
@@ -129,13 +132,14 @@ def predict(
 ) -> None:
     """Answer for every stay that has reached the task's prediction time, labelled or still open."""
     from .evaluation.answers import check_answer_file, points_to_ask, write_answers
-    from .evaluation.asking import load_pipeline, require_understood
+    from .evaluation.asking import load_pipeline
+    from .evaluation.transfer import adapt
 
     check_answer_file(out)
     ask = load_pipeline(model)
     ask.processor.find_task(task, question)
     with _dataset(data, out.parent, overrides) as dataset:
-        require_understood(ask, dataset)
+        console.print(adapt(ask, dataset).summary())
         points = points_to_ask(ask, dataset, task, question, at)
         unanswered = write_answers(ask, dataset, points, out, explain, task=task, question=question)
     console.print(f"Wrote {len(points):,} cases to {out}", markup=False)
@@ -156,17 +160,93 @@ def explain(
 ) -> None:
     """Show one case with its evidence, and what removing each finding does to the probability."""
     from .evaluation.answers import explain_case
-    from .evaluation.asking import load_pipeline, require_understood
+    from .evaluation.asking import load_pipeline
     from .evaluation.case_page import print_case, write_case_page
+    from .evaluation.transfer import adapt
 
     ask = load_pipeline(model)
     ask.processor.find_task(task, question)
     with _dataset(data, html.parent if html else Path(), overrides) as dataset:
-        require_understood(ask, dataset)
+        console.print(adapt(ask, dataset).summary())
         case = explain_case(ask, dataset, subject, task, question, at)
     print_case(console, **case)
     if html:
         write_case_page(html, **case)
+
+
+@app.command()
+def evaluate(
+    model: Model,
+    data: Source,
+    out: OutFolder,
+    direct_only: Annotated[bool, Option("--direct-only", help="For a checkpoint from before SFT.")] = False,
+    evidence_cases: Annotated[int, Option(min=0, help="Cases a task for the evidence analyses.")] = 500,
+    chains: Annotated[int, Option(min=1, help="Free chains a case, as in the paper, which has 5.")] = 1,
+    overrides: DataOverrides = None,
+) -> None:
+    """Write metrics and a report for the held-out split, also of another hospital's data."""
+    from .evaluation.asking import load_pipeline
+    from .evaluation.elsewhere import RESULTS_MARKER, evaluate_model
+    from .evaluation.results import print_results
+    from .evaluation.transfer import adapt
+
+    with replacing(out, RESULTS_MARKER) as draft, _dataset(data, draft, overrides) as dataset:
+        ask = load_pipeline(model)
+        console.print((coverage := adapt(ask, dataset)).summary())
+        evaluate_model(ask, dataset, coverage, draft, direct_only, evidence_cases, chains)
+    print_results(console, out)
+
+
+@app.command()
+def calibrate(model: Model, data: Source, out: OutFolder, overrides: DataOverrides = None) -> None:
+    """Write a copy of the model that is calibrated on another hospital's tuning split."""
+    from .evaluation.asking import load_pipeline
+    from .evaluation.elsewhere import MODEL_MARKER, calibrate_copy
+    from .evaluation.transfer import adapt
+
+    with replacing(out, MODEL_MARKER) as draft, _dataset(data, draft, overrides) as dataset:
+        ask = load_pipeline(model)
+        console.print(adapt(ask, dataset).summary())
+        calibrate_copy(ask, dataset, draft)
+    for name, task in ask.processor.tasks.items():
+        console.print(f"{name}: {'calibrated' if task.is_calibrated else 'not calibrated, for too few tuning cases'}")
+
+
+@app.command()
+def phenotype(
+    source: Source,
+    out: OutFolder,
+    cohort: Annotated[list[str] | None, Option(metavar="NAME=CODE,CODE", help="A class of your own.")] = None,
+    compare: Annotated[bool, Option("--compare", help="Train all four models of the paper.")] = False,
+    ccsr: Annotated[Path | None, Option(help="AHRQ's full CCSR mapping, as CSV.")] = None,
+    hierarchy: Annotated[list[Path] | None, Option(help="Further parents and titles of codes.")] = None,
+    config: Annotated[Path | None, Option(help="A YAML file of settings.")] = None,
+    overrides: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="As codes.max_depth=3.")] = None,
+) -> None:
+    """Train H-BERT on code hierarchies, and write its scores, patient embeddings and a plot of cohorts."""
+    from .training.phenotyping.settings import load_settings
+
+    settings = load_settings(config, overrides or [], cohort or [], ccsr, hierarchy or [], compare)
+
+    from .evaluation.phenotype_report import print_phenotype_results
+    from .training.phenotyping.runner import run_phenotyping
+
+    run_phenotyping(source, out, settings)
+    print_phenotype_results(console, out)
+
+
+@app.command()
+def summarize(
+    runs: Annotated[list[Path], Argument(help="Finished runs on the same held-out cases.")],
+    out: Annotated[Path | None, Option(help="Also write every figure to this .json file.")] = None,
+) -> None:
+    """Give the mean and SD of the results of several runs, such as one recipe with several seeds."""
+    from .evaluation.seeds import print_summary, summarize_runs, write_summary
+
+    rows = summarize_runs(runs)
+    if out:
+        write_summary(out, rows)
+    print_summary(console, rows)
 
 
 def _data_flags(source_format: str | None, labels: list[str] | None, questions: list[str] | None) -> dict[str, Any]:

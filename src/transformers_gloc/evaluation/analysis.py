@@ -1,5 +1,6 @@
 """The evidence analyses, on a sample of held-out cases."""
 
+import statistics
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -19,7 +20,9 @@ class EvidenceAnalysis:
     """Gives rows of metrics.json for these systems.
 
     `reasoning` is grounded and greedy, as users get it. `reasoning_free` is sampled freely as in the paper, and so
-    is `sft_free`, the checkpoint before GRPO. `free_greedy` is what the interventions are compared with.
+    is `sft_free`, the checkpoint before GRPO. `free_greedy` is what the interventions are compared with. With
+    several chains, `reasoning_free` is the first and `free_chain_2` the next; `free_chains` has the mean and SD of
+    their scores, and `free_chains_averaged` scores their mean probability.
     """
 
     def __init__(self, ask: EhrQuestionAnsweringPipeline, sft: EhrQuestionAnsweringPipeline | None = None):
@@ -28,7 +31,7 @@ class EvidenceAnalysis:
         self.tally, self.random = Tally(), np.random.default_rng(0)
         self.predictions: Predictions = defaultdict(dict)
 
-    def add_task(self, dataset: PreparedDataset, task: str, size: int, interventions: bool) -> None:
+    def add_task(self, dataset: PreparedDataset, task: str, size: int, interventions: bool, chains: int = 1) -> None:
         labels = dataset.labels(task, "held_out")
         sample = labels.take(np.sort(np.random.default_rng(0).permutation(len(labels))[:size]))
         batches = ask_in_batches(self.ask, dataset, sample, f"{task}, evidence", task=task)
@@ -37,6 +40,14 @@ class EvidenceAnalysis:
         points, queries = map(list, zip(*cases, strict=True))
         grounded = self._measure("reasoning", task, points, queries, self.ask)
         sampled = self._measure("reasoning_free", task, points, queries, self.ask, grounded=False, seed=0)
+        if chains > 1:
+            runs = [sampled] + [
+                self._measure(f"free_chain_{seed + 1}", task, points, queries, self.ask, grounded=False, seed=seed)
+                for seed in range(1, chains)
+            ]
+            spec = self.ask.processor.tasks[task]
+            mean = np.mean([[spec.probability(reply.log_odds, "reasoning") for reply in run] for run in runs], axis=0)
+            self.predictions["free_chains_averaged"][task] = prediction_table(points, mean)
         if self.sft is not None:
             self._measure("sft_free", task, points, queries, self.sft, grounded=False, seed=0)
         if not interventions:
@@ -84,4 +95,18 @@ class EvidenceAnalysis:
         """The sample's scores are named apart, so that no one compares them with those of the whole split."""
         scores = score_predictions(self.predictions, resamples) if self.predictions else []
         kept = [row | {"metric": f"sample_{row['metric']}"} for row in scores if row["metric"] in ("auroc", "cases")]
-        return kept + self.tally.rows(resamples)
+        return kept + _over_chains(kept) + self.tally.rows(resamples)
+
+
+def _over_chains(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    scores = defaultdict(list)
+    for row in rows:
+        is_chain = row["system"] == "reasoning_free" or row["system"].startswith("free_chain_")
+        if is_chain and row["metric"] == "sample_auroc" and row["value"] is not None:
+            scores[row["task"]].append(row["value"])
+    return [
+        {"system": "free_chains", "task": task, "metric": metric, "value": value(runs), "low": None, "high": None}
+        for task, runs in scores.items()
+        if len(runs) > 1
+        for metric, value in (("sample_auroc", statistics.mean), ("sample_auroc_sd", statistics.stdev))
+    ]

@@ -14,13 +14,11 @@ from ..data import PreparedDataset
 from ..errors import InputError
 from ..models import EhrQuestionAnsweringPipeline, GlocEhrForCausalLM, GlocEhrProcessor, RecordError
 from ..models.ehr_records import Record
-from ..models.ehr_tasks import MIN_KNOWN_SHARE
 from ..models.pipeline_gloc_ehr import Query
 from ..progress import progress
 
 #: A batch holds about this many numbers in one layer of a 64-token chain, whatever the model's width.
 BATCH_BUDGET = 2**21
-SAMPLED_RECORDS = 1000
 
 
 @dataclass(slots=True)
@@ -93,16 +91,3 @@ def answer_labels(
             for mode in modes:
                 log_odds[mode] += [reply.log_odds for reply in ask.forward(queries, explain=mode == "reasoning")]
     return points, log_odds
-
-
-def require_understood(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> float:
-    """The share of events that the model knows in the first records of `dataset`. Too small a share is an error."""
-    cuts = [ask.processor.cut(record, datetime.max) for _, record in islice(dataset.records(), SAMPLED_RECORDS)]
-    known, unknown = sum(len(cut.events) for cut in cuts), sum(cut.num_unknown for cut in cuts)
-    share = known / max(1, known + unknown)
-    if share < MIN_KNOWN_SHARE and dataset.name != ask.model.config.trained_on:
-        raise InputError(
-            f"The model, trained on {ask.model.config.trained_on}, knows {share:.0%} of the events of {dataset.name}, "
-            f"and needs {MIN_KNOWN_SHARE:.0%}. Map the codes to those it was trained on, or train on this source."
-        )
-    return share

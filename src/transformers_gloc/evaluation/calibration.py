@@ -11,10 +11,12 @@ from ..data import PreparedDataset
 from ..models import EhrQuestionAnsweringPipeline
 from ..models.ehr_tasks import TaskSpec
 from .asking import answer_labels
+from .transfer import site_of
 
 MODES = ("direct", "reasoning")
 MIN_CASES_A_CLASS = 30
 MIN_SLOPE = 0.01
+THRESHOLD_LEEWAY = 0.5
 
 
 def fit_platt(log_odds: Sequence[float], labels: Sequence[bool]) -> list[float]:
@@ -33,7 +35,10 @@ def fit_platt(log_odds: Sequence[float], labels: Sequence[bool]) -> list[float]:
 def calibrate_task(
     ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, task: str, modes: tuple[str, ...] = MODES
 ) -> TaskSpec:
-    """The task with a map for each mode, and its prevalence as the threshold.
+    """The task with a map for each mode, and a threshold.
+
+    The threshold is where the model's own answer turns, so that its evidence argues for the answer given, but no
+    further than `THRESHOLD_LEEWAY` log-odds from the prevalence.
 
     With too few tuning cases, the map only undoes the balance of classes in training, and the task stays uncalibrated.
     """
@@ -42,7 +47,9 @@ def calibrate_task(
     labels = [bool(point.label) for point in points]
     if min(labels.count(True), labels.count(False)) >= MIN_CASES_A_CLASS:
         platt = {mode: fit_platt(log_odds[mode], labels) for mode in modes}
-        return replace(spec, platt=platt, threshold=float(np.mean(labels)), is_calibrated=True)
+        centre = logit(np.mean(labels))
+        threshold = expit(np.clip(platt[modes[-1]][1], centre - THRESHOLD_LEEWAY, centre + THRESHOLD_LEEWAY))
+        return replace(spec, platt=platt, threshold=float(threshold), is_calibrated=True, site=site_of(dataset))
     prevalence = float(np.mean(dataset.labels(task, "train")["boolean_value"].to_numpy()))
     platt = {mode: [1.0, float(logit(prevalence))] for mode in modes}
     return replace(spec, platt=platt, threshold=prevalence, is_calibrated=False)

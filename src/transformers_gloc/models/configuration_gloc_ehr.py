@@ -41,11 +41,15 @@ class GlocEhrConfig(Qwen3Config):
         ehr_id_dropout: Chance that a position's learned code-id embedding is dropped in training.
         global_memory_size: Learned queries of the resampler, and so copies of the placeholder in a prompt.
         local_memory_size: Positions that the selector keeps.
+        local_text_tokens: A local slot also carries the backbone's embeddings of this many tokens of its finding,
+            and the local route starts as a copier of them. The paper has none.
         global_layers, local_layers: Blocks, counted from 0, after which each route cross-attends. By default they
             lie at the paper's fractions of the depth. An empty list removes the route.
         gate_init: Starting logit of every cross-attention gate.
         selector_temperature: Temperature of the softmax that weighs positions in soft selection.
-        trained_on: Name of the source that trained the checkpoint.
+        trained_on, trained_at: The name of the source that trained the checkpoint, and a digest that recognises it.
+        description_backbone: The pretrained model that embedded the descriptions. With None, it was trained from
+            scratch, and lies in the checkpoint's `description_backbone` folder.
     """
 
     model_type = "gloc_ehr"
@@ -76,6 +80,7 @@ class GlocEhrConfig(Qwen3Config):
     resampler_num_layers: int = 4
     resampler_num_heads: int = 16
     local_memory_size: int = 64
+    local_text_tokens: int = 0
     global_layers: list[int] | None = None
     local_layers: list[int] | None = None
     gate_init: float = -2.0
@@ -83,6 +88,8 @@ class GlocEhrConfig(Qwen3Config):
 
     format_version: int = FORMAT_VERSION
     trained_on: str | None = None
+    trained_at: str | None = None
+    description_backbone: str | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.format_version > FORMAT_VERSION:

@@ -20,6 +20,7 @@ class TaskSpec:
         threshold: The answer is Yes from this probability on.
         platt: For each answer mode, the slope and intercept that turn the model's log-odds into calibrated ones.
         is_calibrated: Whether those were fitted on enough tuning cases of each class.
+        site: A digest that recognises the source of those cases, and from which no patient can be read.
     """
 
     question: str
@@ -29,6 +30,7 @@ class TaskSpec:
     threshold: float = 0.5
     platt: dict[str, list[float]] = field(default_factory=dict)
     is_calibrated: bool = False
+    site: str | None = None
 
     def probability(self, log_odds: float, mode: str) -> float:
         slope, intercept = self.platt.get(mode, (1.0, 0.0))

@@ -55,10 +55,16 @@ class EhrVocabulary:
         edges: `(concepts, 4)`, the values that part the five levels.
         quantiles: `(concepts, statistics, NUM_QUANTILES)` of the training positions, against which ranks are taken.
         frequencies: `(tokens,)`, the share of training records that have each finding.
+        aliases: Another site's codes, each with the known code that it stands for.
     """
 
-    def __init__(self, concepts: list[Concept], arrays: dict[str, np.ndarray] | None = None):
-        self.concepts = concepts
+    def __init__(
+        self,
+        concepts: list[Concept],
+        arrays: dict[str, np.ndarray] | None = None,
+        aliases: dict[str, str] | None = None,
+    ):
+        self.concepts, self.aliases = concepts, aliases or {}
         rows = [Concept("", "Padding"), Concept("", "Masked"), *concepts]
         self.num_concepts = len(rows)
         self.findings = [concept.name for concept in rows]
@@ -96,7 +102,7 @@ class EhrVocabulary:
 
     def concept_id(self, code: str, unit: str, text: str, number: float) -> int:
         """The most specific concept of an event: its bare code for an unknown unit or value, else `PAD_ID`."""
-        ids = self._ids
+        ids, code = self._ids, self.aliases.get(code, code)
         if number == number:
             unit = unit.lower() or self._only_unit.get(code, "")
             found = ids.get((code, unit, None)) or ids.get((code, unit, number_key(number, unit)))
@@ -112,11 +118,17 @@ class EhrVocabulary:
     def save(self, folder: str | os.PathLike) -> None:
         arrays = {"edges": self.edges, "quantiles": self.quantiles, "frequencies": self.frequencies}
         concepts = json.dumps([asdict(concept) for concept in self.concepts])
-        save_file(arrays, Path(folder) / VOCABULARY_FILE, metadata={"concepts": concepts})
+        save_file(
+            arrays, Path(folder) / VOCABULARY_FILE, metadata={"concepts": concepts, "aliases": json.dumps(self.aliases)}
+        )
 
     @classmethod
     def load(cls, file: str | os.PathLike) -> "EhrVocabulary":
         with safe_open(file, framework="numpy") as stored:
             concepts = [Concept(**fields) for fields in json.loads(stored.metadata()["concepts"])]
             names = stored.keys()
-            return cls(concepts, {name: stored.get_tensor(name) for name in names})
+            return cls(
+                concepts,
+                {name: stored.get_tensor(name) for name in names},
+                json.loads(stored.metadata().get("aliases", "{}")),
+            )

@@ -97,5 +97,5 @@ class EhrEncoder(nn.Module):
         """`(records, positions, ehr_hidden_size)`, from the inputs of `embed` and a mask that is false at padding."""
         hidden_states = self.dropout(self.embed(**ehr_inputs))
         for layer in self.layers:
-            hidden_states = layer(hidden_states, ehr_attention_mask.bool())
+            hidden_states = layer(hidden_states, ehr_attention_mask)
         return self.norm(hidden_states)

@@ -30,14 +30,14 @@ class EhrAttention(nn.Module):
         return keys, values
 
     def forward(self, hidden_states: torch.Tensor, key_values: KeyValues, mask: torch.Tensor | None) -> torch.Tensor:
-        """Attend from `(rows, length, hidden_size)` to the positions where `mask (records, positions)` is true.
+        """Attend from `(rows, length, hidden_size)` to positions, weighted by `mask (records, positions)` from 0 to 1.
 
         A record may have several consecutive rows, such as beams. They are folded into its query axis, so its keys
         are never copied.
         """
         keys, values = key_values
         queries = self.q_proj(hidden_states).view(len(keys), -1, self.num_heads, keys.shape[-1]).transpose(1, 2)
-        bias = None if mask is None else (~mask)[:, None, None].to(queries.dtype) * torch.finfo(queries.dtype).min
+        bias = None if mask is None else mask[:, None, None].to(queries.dtype).log().clamp(min=-1e9)
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
         output, _ = attend(self, queries, keys, values, bias, scaling=keys.shape[-1] ** -0.5)
         return self.o_proj(output.reshape(hidden_states.shape))

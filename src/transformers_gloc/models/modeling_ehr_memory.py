@@ -72,12 +72,20 @@ class EhrResampler(nn.Module):
 
 
 class EhrSelector(nn.Module):
-    """Scores positions without seeing the question, and projects the best into the local memory."""
+    """Scores positions without seeing the question, and projects the best into the local memory.
+
+    `finding_text` holds each event token's words as the backbone's token ids, padded with -1.
+    """
+
+    finding_text: torch.Tensor
 
     def __init__(self, config: GlocEhrConfig):
         super().__init__()
         self.config = config
         width = config.ehr_hidden_size
+        self.register_buffer(
+            "finding_text", torch.empty(config.ehr_vocab_size, config.local_text_tokens, dtype=torch.long)
+        )
         self.scorer = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, 1))
         self.projection = nn.Sequential(
             nn.Linear(width, config.hidden_size),
@@ -86,10 +94,17 @@ class EhrSelector(nn.Module):
             nn.LayerNorm(config.hidden_size),
         )
 
-    def forward(self, ehr_states: torch.Tensor, mask: torch.Tensor, selection: Selection) -> tuple[torch.Tensor, ...]:
+    def forward(
+        self,
+        ehr_states: torch.Tensor,
+        mask: torch.Tensor,
+        ehr_input_ids: torch.Tensor,
+        embed_tokens: nn.Embedding,
+        selection: Selection,
+    ) -> tuple[torch.Tensor, ...]:
         """The local states, their mask and positions, and every position's logit."""
         logits = self.scorer(ehr_states).squeeze(-1).float()
-        candidates = mask if selection.barred is None else mask & ~selection.barred
+        candidates = mask.bool() if selection.barred is None else mask.bool() & ~selection.barred
         scores = logits.masked_fill(~candidates, -1e9)
         if selection.forced is not None:
             scores = scores.masked_fill(selection.forced, 1e9)
@@ -97,11 +112,16 @@ class EhrSelector(nn.Module):
         scores, positions = scores.sort(dim=1, descending=True, stable=True)
         scores, positions = scores[:, :size], positions[:, :size]
         states = self.projection(torch.take_along_dim(ehr_states, positions[..., None], dim=1))
+        if self.config.local_text_tokens:
+            tokens, token_of = ehr_input_ids.gather(1, positions).unique(return_inverse=True)
+            text = self.finding_text[tokens]
+            words = (embed_tokens(text.clamp(min=0)) * (text >= 0)[..., None]).sum(1)
+            states = states + nn.functional.rms_norm(words, words.shape[-1:], eps=1e-6)[token_of]
         if selection.soft:
             # The weights come after the norm, which would cancel them, and average 1, as hard selection's do.
             weights = (scores / self.config.selector_temperature).softmax(dim=1) * candidates.sum(1, keepdim=True)
             states = states * weights[..., None].to(states.dtype)
-        return states, candidates.gather(1, positions), positions, logits
+        return states, (mask * candidates).gather(1, positions), positions, logits
 
 
 class GatedCrossAttention(nn.Module):
@@ -109,8 +129,9 @@ class GatedCrossAttention(nn.Module):
 
     is_open = True
 
-    def __init__(self, config: GlocEhrConfig):
+    def __init__(self, config: GlocEhrConfig, starts_as_copier: bool = False):
         super().__init__()
+        self.starts_as_copier = starts_as_copier
         self.norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         self.attention = EhrAttention(config, config.hidden_size, config.hidden_size, config.num_attention_heads)
         self.gate = nn.Parameter(torch.empty(1))  # FSDP2 cannot shard a scalar.

@@ -41,7 +41,11 @@ class GlocEhrDecoderLayer(Qwen3DecoderLayer):
         if not config.use_qk_norm:
             self.self_attn.q_norm, self.self_attn.k_norm = nn.Identity(), nn.Identity()
         self.global_attn = GatedCrossAttention(config) if layer_idx in (config.global_layers or ()) else None
-        self.local_attn = GatedCrossAttention(config) if layer_idx in (config.local_layers or ()) else None
+        self.local_attn = (
+            GatedCrossAttention(config, config.local_text_tokens > 0)
+            if layer_idx in (config.local_layers or ())
+            else None
+        )
 
     def forward(self, hidden_states: torch.Tensor, ehr_memory: EhrMemory | None = None, **kwargs: Any) -> torch.Tensor:
         hidden_states = super().forward(hidden_states, **kwargs)
@@ -67,6 +71,14 @@ class GlocEhrPreTrainedModel(Qwen3PreTrainedModel):
         super()._init_weights(module)
         if isinstance(module, GatedCrossAttention):
             init.constant_(module.gate, self.config.gate_init)
+            if module.starts_as_copier:
+                # A name then finds the slot that holds it, whose other words raise their own logits.
+                attention, identity = module.attention, torch.eye(self.config.hidden_size)
+                init.copy_(attention.q_proj.weight, identity)
+                init.copy_(attention.kv_proj.weight, identity.repeat(2, 1))
+                init.copy_(attention.o_proj.weight, identity)
+        elif isinstance(module, EhrSelector):
+            init.constant_(module.finding_text, -1)
         elif isinstance(module, EhrValueEmbedding):
             init.normal_(module.gates, mean=0.5, std=0.5)
         elif isinstance(module, EhrEncoder):
@@ -97,9 +109,10 @@ class GlocEhrModel(GlocEhrPreTrainedModel, Qwen3Model):
 
     def encode_records(self, selection: Selection | None = None, **ehr_inputs: torch.Tensor) -> EhrMemory:
         """Both memories of a batch of records, from the processor's `ehr_*` tensors."""
-        mask = ehr_inputs["ehr_attention_mask"].bool()
+        mask = ehr_inputs["ehr_attention_mask"]
         states = self.ehr_encoder(**ehr_inputs)
-        return EhrMemory(self.resampler(states, mask), *self.selector(states, mask, selection or Selection()))
+        local = self.selector(states, mask, ehr_inputs["ehr_input_ids"], self.embed_tokens, selection or Selection())
+        return EhrMemory(self.resampler(states, mask), *local)
 
     @contextmanager
     def without_routes(self, *routes: str) -> Iterator[None]:

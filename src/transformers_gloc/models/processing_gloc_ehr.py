@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+import torch
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.utils import cached_file
 
@@ -46,7 +47,7 @@ class GlocEhrProcessor(ProcessorMixin):
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         super().__init__(tokenizer)
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self.global_memory_size = global_memory_size
         self.pool_events = pool_events
         self.max_positions = max_positions
@@ -56,10 +57,6 @@ class GlocEhrProcessor(ProcessorMixin):
         }
         self.open_questions = open_questions
         self.format = ResponseFormat(tokenizer, global_memory_size)
-
-    @property
-    def vocabulary(self) -> EhrVocabulary:
-        return self._vocabulary
 
     def __call__(
         self,
@@ -125,6 +122,11 @@ class GlocEhrProcessor(ProcessorMixin):
             "ehr_num_statistics": len(STATISTICS) if self.pool_events else 0,
             "global_memory_size": self.global_memory_size,
         }
+
+    def finding_text(self, size: int) -> torch.Tensor:
+        """`(ehr_vocab_size, size)` for the model's selector: each finding as a bullet words it, padded with -1."""
+        rows = (self.format.encode(f" {finding}")[-size:] + (-1,) * size for finding in self.vocabulary.findings)
+        return torch.tensor([row[:size] for row in rows], dtype=torch.long)
 
     def to_dict(self) -> dict[str, Any]:
         """`processor_config.json`. The vocabulary has a file of its own."""

@@ -9,7 +9,7 @@ warmup:
   {epochs: 8, max_steps: 2000, batch_size: 64, learning_rate: 2.0e-3, bf16: false,
    event_dropout: 0.4, position_dropout: 0.1, statistic_dropout: 0.2}
 interface:
-  {global_memory_size: 8, resampler_num_layers: 1, resampler_num_heads: 4, local_memory_size: 16,
+  {global_memory_size: 4, resampler_num_layers: 1, resampler_num_heads: 4, local_memory_size: 16, local_text_tokens: 16, gate_init: -1,
    global_layers: [0, 2], local_layers: [1, 2, 3]}
 global_alignment:
   {train: [backbone, resampler, global_attention], epochs: 2, max_steps: 200, learning_rate: 2.0e-3, max_response_tokens: 64}
@@ -19,7 +19,7 @@ local_alignment:
 direct:
   {train: [backbone, resampler, global_attention, local_attention], soft_targets: 0.9,
    epochs: 6, max_steps: 800, batch_size: 64, learning_rate: 1.0e-3, event_dropout: 0.4, position_dropout: 0.1}
-rationales: {examples: 20000, epochs: 3, tuning_examples: 512, event_dropout: 0.4, position_dropout: 0.1}
+rationales: {examples: 20000, epochs: 3, tuning_examples: 512, shortlist: 8, event_dropout: 0.4, position_dropout: 0.1}
 sft: {epochs: 3, max_steps: 2000, learning_rate: 2.0e-3, answer_weight: 2, replay_weight: 2, citation_weight: 1}
 grpo:
   {epochs: 0.5, max_steps: 150, batch_size: 16, learning_rate: 1.0e-4, max_completion_tokens: 96,

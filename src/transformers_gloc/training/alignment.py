@@ -9,7 +9,6 @@ from ..models import GlocEhrForCausalLM
 from .case_store import Case
 from .encoder import choose_masked, hide
 from .hospital_course import CONCEPT_PROMPT, COURSE_PROMPT, compose_course, list_findings
-from .loop import train_only
 from .sampling import Examples, count_steps, draw, examples_a_step
 from .settings import Alignment, LocalAlignment
 from .text_trainer import Objective, TextExample, collate_text, train_on_text
@@ -25,13 +24,14 @@ def align_globally(workspace: Workspace, folder: Path) -> None:
     encoder = load_classifier(workspace).ehr_encoder
     model = GlocEhrForCausalLM.from_backbone(workspace.backbone, **workspace.model_settings())
     model.model.ehr_encoder.load_state_dict(encoder.state_dict())
+    model.model.selector.finding_text = workspace.processor.finding_text(model.config.local_text_tokens)
     model.generation_config.update(eos_token_id=text.tokenizer.eos_token_id, pad_token_id=text.tokenizer.pad_token_id)
 
     def collate(pairs: list[tuple[Case, int]]) -> dict:
         return collate_text([course_example(workspace, stay, settings) for stay, _ in pairs], text)
 
     stays = _stays(workspace, settings)
-    if (steps := count_steps(settings, len(stays))) and train_only(model, settings.train):
+    if steps := count_steps(settings, len(stays)):
         examples = Examples(draw(stays, steps * examples_a_step(settings), workspace.recipe.seed), [], collate)
         # The local route is untrained, and would only add noise.
         with model.model.without_routes("local"):
@@ -56,8 +56,7 @@ def align_locally(workspace: Workspace, folder: Path) -> None:
     stays = _stays(workspace, settings)
     for index, (phase, objective) in enumerate(phases.items()):
         steps = int(np.ceil(settings.phases[index] * count_steps(settings, len(stays))))
-        parts = [part for part in settings.train if (part, phase) != ("selector", "hard")]
-        if steps and model.config.local_layers and train_only(model, parts):
+        if steps and model.config.local_layers:
             drawn = draw(stays, steps * examples_a_step(settings), workspace.recipe.seed + 1 + index)
             examples = Examples(drawn, [], collate)
             train_on_text(workspace, model, settings, examples, objective, folder / phase, steps, f"Concepts, {phase}")

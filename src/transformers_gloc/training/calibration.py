@@ -6,6 +6,7 @@ import numpy as np
 
 from ..evaluation.asking import load_pipeline
 from ..evaluation.calibration import calibrate_task
+from ..evaluation.transfer import copy_description_backbone
 from .workspace import Workspace
 
 #: A task counts as asked at the point that it was trained for within this share of its hours since admission.
@@ -21,3 +22,5 @@ def calibrate_model(workspace: Workspace, folder: Path) -> None:
         if workspace.recipe.calibration.enabled:
             ask.processor.tasks[name] = calibrate_task(ask, workspace.dataset, name)
     ask.save_pretrained(str(folder / "model"))
+    if workspace.recipe.backbone.name is None:
+        copy_description_backbone(workspace.backbone, folder / "model")

@@ -7,7 +7,7 @@ from torch import nn
 
 from ..models.answer_scoring import answer_log_odds
 from .label_trainer import train_on_labels
-from .loop import train_only
+from .loop import training_only
 from .warmup import load_classifier
 from .workspace import Workspace
 
@@ -26,12 +26,11 @@ def train_direct(workspace: Workspace, folder: Path, only_task: str | None = Non
         own = classifier.to(labels.device)(tasks, **ehr_inputs) + priors
         return labels.lerp(own.sigmoid(), settings.soft_targets)
 
-    if train_only(model, settings.train):
-        is_soft = settings.soft_targets and workspace.recipe.warmup.epochs and workspace.recipe.warmup.max_steps
-        description = only_task or "All tasks"
-        train_on_labels(
-            workspace, model, log_odds, settings, folder / "loop", description, only_task, soften if is_soft else None
-        )
+    is_soft = settings.soft_targets and workspace.recipe.warmup.epochs and workspace.recipe.warmup.max_steps
+    with training_only(model, settings) as can_learn:
+        if can_learn:
+            loop, name = folder / "loop", only_task or "All tasks"
+            train_on_labels(workspace, model, log_odds, settings, loop, name, only_task, soften if is_soft else None)
     workspace.save_model(model, folder)
 
 

@@ -8,7 +8,7 @@ from trl import GRPOConfig
 from ..models import GlocEhrForCausalLM
 from ..models.ehr_positions import Positions
 from .grpo_trainer import GlocGrpoTrainer, GrpoExample
-from .loop import fit, make_arguments, train_only
+from .loop import fit, make_arguments, training_only
 from .rationales import attribute_views
 from .sampling import count_steps, draw, examples_a_step
 from .workspace import Workspace
@@ -18,8 +18,9 @@ def train_grpo(workspace: Workspace, folder: Path) -> None:
     # TRL loads the reference from the folder that the policy came from.
     model, settings = workspace.load_model("sft"), workspace.recipe.grpo
     steps = count_steps(settings, len(workspace.store.labelled("train")))
-    if steps and train_only(model, settings.train):
-        fit(make_trainer(workspace, model, folder / "loop", steps), "GRPO")
+    with training_only(model, settings, but=["selector"]) as can_learn:
+        if steps and can_learn:
+            fit(make_trainer(workspace, model, folder / "loop", steps), "GRPO")
     workspace.save_model(model, folder)
 
 
@@ -49,7 +50,9 @@ def _examples(workspace: Workspace, model: GlocEhrForCausalLM, count: int) -> li
     settings, vocabulary = workspace.recipe.grpo, workspace.vocabulary
     views = draw(workspace.store.labelled("train"), count, workspace.recipe.seed, lambda case: (case.task, case.label))
     share = settings.attribution_share if settings.evidence_weight else 0
-    effects = [found.effects for found in attribute_views(workspace, model, views, settings)] if share else [{}] * count
+    effects = (
+        [found.weights() for found in attribute_views(workspace, model, views, settings)] if share else [{}] * count
+    )
 
     @lru_cache(maxsize=2 * examples_a_step(settings))
     def positions(index: int) -> Positions:
@@ -58,10 +61,10 @@ def _examples(workspace: Workspace, model: GlocEhrForCausalLM, count: int) -> li
 
     def credits(index: int) -> dict[str, float]:
         """A finding's rarity in training, mixed with its effect as a share of the record's largest."""
-        record, largest = positions(index), max(map(abs, effects[index].values()), default=0) or 1
+        record, largest = positions(index), max(effects[index].values(), default=0) or 1
         return {
             finding: (1 - share) * (1 - float(vocabulary.frequencies[record.token_ids[first]]))
-            + share * abs(effects[index].get(finding, 0)) / largest
+            + share * effects[index].get(finding, 0) / largest
             for finding, (first, *_) in record.findings(vocabulary).items()
         }
 

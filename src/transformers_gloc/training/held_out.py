@@ -20,7 +20,7 @@ def evaluate_run(workspace: Workspace, folder: Path) -> None:
     for task in dataset.tasks:
         predict_held_out(ask, dataset, task, {"direct": "direct", "reasoning": "reasoning"}, predictions)
         if settings.evidence_cases:
-            analysis.add_task(dataset, task, settings.evidence_cases, settings.interventions)
+            analysis.add_task(dataset, task, settings.evidence_cases, settings.interventions, settings.chains)
         if workspace.recipe.single_task.enabled:
             branches = {
                 "direct_single_task": workspace.folder("single_task") / task,

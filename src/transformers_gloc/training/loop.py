@@ -4,21 +4,22 @@ import json
 import math
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_model, save_model
-from torch import nn
 from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainerCallback, TrainerState
 
 from ..errors import InputError
 from ..progress import progress
-from .settings import Loop, Part
+from .settings import Loop, ModelLoop, Part
 
 HISTORY_FILE, WEIGHTS_FILE = "history.json", "weights.safetensors"
 MAX_STEPS_BETWEEN_CHECKPOINTS = 500
+BACKBONE_PROJECTIONS = r"model\.layers\.\d+\.(self_attn|mlp)\.\w+_proj"
 PARTS: dict[str, Part] = {
     "ehr_encoder": "encoder",
     "resampler": "resampler",
@@ -32,17 +33,37 @@ def part_of(parameter_name: str) -> Part:
     return next((PARTS[name] for name in parameter_name.split(".") if name in PARTS), "backbone")
 
 
-def train_only(model: nn.Module, parts: Collection[Part]) -> bool:
-    """Freeze all but `parts`, and tell whether that leaves anything to train."""
-    if not model.config.local_layers:  # type: ignore[union-attr]
-        parts = set(parts) - {"selector"}
+@contextmanager
+def training_only(model: PreTrainedModel, settings: ModelLoop, but: Collection[Part] = ()) -> Iterator[bool]:
+    """Freeze all except the parts of `settings.train` that are not in `but`, and tell whether any are left.
+
+    With a `lora_rank`, the backbone learns through adapters alone, which are merged into it at the end.
+    """
+    parts, adapted = set(settings.train) - set(but), None
+    if not model.config.local_layers:
+        parts.discard("selector")
+    if lora_rank := settings.lora_rank:
+        parts.discard("backbone")
+        from peft import LoraConfig, LoraModel
+
+        config = LoraConfig(r=lora_rank, lora_alpha=2 * lora_rank, target_modules=BACKBONE_PROJECTIONS)
+        adapted = LoraModel(model, config, "default")
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(part_of(name) in parts)
-    return any(parameter.requires_grad for parameter in model.parameters())
+        parameter.requires_grad_(part_of(name) in parts or ".lora_" in name)
+    yield any(parameter.requires_grad for parameter in model.parameters())
+    if adapted is not None:
+        adapted.merge_and_unload()
+        vars(model).pop("peft_config", None)
 
 
 def has_bf16() -> bool:
     return torch.cuda.is_bf16_supported() if torch.cuda.is_available() else torch.cpu._is_avx512_bf16_supported()
+
+
+def tune_attention(model: PreTrainedModel, bf16: bool) -> None:
+    """On a CPU, SDPA's backward pass in bfloat16 is so slow that a step takes twice as long as with plain attention."""
+    if bf16 and model.device.type == "cpu":
+        model.set_attn_implementation("eager")
 
 
 def make_arguments(
@@ -93,11 +114,9 @@ def fit(trainer: Trainer, description: str) -> None:
 
 
 def _train(trainer: Trainer, folder: Path, description: str) -> None:
-    if trainer.args.use_cpu and trainer.args.bf16:
-        # On a CPU, SDPA's backward pass in bfloat16 is so slow that a step takes twice as long as with plain attention.
-        for model in (trainer.model, getattr(trainer, "ref_model", None)):
-            if isinstance(model, PreTrainedModel):
-                model.set_attn_implementation("eager")
+    for model in (trainer.model, getattr(trainer, "ref_model", None)):
+        if isinstance(model, PreTrainedModel):
+            tune_attention(model, trainer.args.bf16)
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(ProgressBar(description))
     trainer.train(resume_from_checkpoint=_last_whole_checkpoint(folder))

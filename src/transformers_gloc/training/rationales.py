@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import torch
 from accelerate import PartialState
 from scipy.special import expit
 
@@ -12,6 +13,7 @@ from ..errors import InputError
 from ..models import GlocEhrForCausalLM
 from ..progress import progress
 from .case_store import Case
+from .loop import has_bf16, tune_attention
 from .sampling import draw
 from .settings import Thinning
 from .teachers.attribution import Attribution, attribute, word_reasoning
@@ -58,18 +60,24 @@ def read_rationales(workspace: Workspace) -> list[Rationale]:
 def attribute_views(
     workspace: Workspace, model: GlocEhrForCausalLM, views: Sequence[tuple[Case, int]], thinning: Thinning
 ) -> Iterator[Attribution]:
-    model = model.to(PartialState().device).eval()
+    model, bf16 = model.to(PartialState().device).eval(), has_bf16()
+    tune_attention(model, bf16)
     for start in progress(range(0, len(views), BATCH_SIZE), "Attributing"):
         batch = views[start : start + BATCH_SIZE]
         positions = [workspace.positions(case, thinning, view) for case, view in batch]
-        yield from attribute(model, workspace.processor, positions, [workspace.prompt(case) for case, _ in batch])
+        prompts = [workspace.prompt(case) for case, _ in batch]
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
+            found = list(
+                attribute(model, workspace.processor, positions, prompts, workspace.recipe.rationales.shortlist)
+            )
+        yield from found
 
 
 def _by_attribution(workspace: Workspace, views: list[tuple[Case, int]], _: Path) -> Iterator[tuple]:
     settings = workspace.recipe.rationales
     attributions = attribute_views(workspace, workspace.load_model("direct"), views, settings)
     for attribution, (case, view) in zip(attributions, views, strict=True):
-        if cited := dict(list(attribution.effects.items())[: settings.bullets]):
+        if cited := {name: attribution.effects[name] for name in list(attribution.weights())[: settings.bullets]}:
             yield case, view, list(cited), word_reasoning(cited), float(expit(attribution.log_odds))
 
 

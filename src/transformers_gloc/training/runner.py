@@ -70,7 +70,11 @@ def plan(recipe: Recipe) -> dict[str, Stage]:
         "sft": Stage(train_sft, ("rationales", recipe.sft.start_from), ("sft",)),
         "grpo": Stage(train_grpo, ("sft",), ("grpo",)),
         "calibration": Stage(calibrate_model, ("grpo",), ("calibration",), ("model",)),
-        "baselines": Stage(train_baselines, ("vocabulary",), ("seed", "baselines")),
+        "baselines": (
+            Stage(train_baselines, ("encoder",), ("seed", "baselines", "warmup"))
+            if recipe.baselines.needs_encoder
+            else Stage(train_baselines, ("vocabulary",), ("seed", "baselines"))
+        ),
         "evaluation": Stage(
             evaluate_run,
             ("calibration", "baselines", "single_task", "direct"),
@@ -93,6 +97,8 @@ def run_recipe(source: Path | None, out: Path, recipe: Recipe, until: str = "eva
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
+    if until not in (stages := plan(recipe)):
+        raise InputError(f"There is no stage {until!r}. The stages are {', '.join(stages)}.")
     is_own_data = source is None or source.resolve() == (out / "data").resolve()
     if is_own_data and not is_prepared(out / "data"):
         raise InputError(f"{out} holds no data yet. Give the source.")

@@ -30,6 +30,14 @@ class Loop(Section):
     trainer: dict[str, Any] = {}
 
 
+class ModelLoop(Loop):
+    """A loop over the whole model, of which only the parts in `train` learn."""
+
+    train: list[Part] = []
+    #: Adapt the backbone through LoRA of this rank, whatever `train` says of it.
+    lora_rank: NonNegativeInt = 0
+
+
 class Thinning(Section):
     """Random views of a record: up to this share of its events, and this share of its positions, are dropped."""
 
@@ -84,13 +92,14 @@ class Interface(Section):
     resampler_num_layers: PositiveInt = 4
     resampler_num_heads: PositiveInt = 16
     local_memory_size: PositiveInt = 64
+    local_text_tokens: NonNegativeInt = 0
     global_layers: list[int] | None = None
     local_layers: list[int] | None = None
     gate_init: float = -2.0
     selector_temperature: PositiveFloat = 1.0
 
 
-class Alignment(Loop):
+class Alignment(ModelLoop):
     train: list[Part] = ["resampler", "global_attention"]
     #: Compose the hospital course from the stay's events where there is no note.
     compose_courses: bool = True
@@ -107,7 +116,7 @@ class LocalAlignment(Alignment):
     budget_weight: NonNegativeFloat = 0.01
 
 
-class Direct(Loop, Thinning):
+class Direct(ModelLoop, Thinning):
     train: list[Part] = ["global_attention", "local_attention"]
     #: Share of the target that is the warmed-up encoder's own probability, and not the label.
     soft_targets: Share = 0
@@ -127,13 +136,15 @@ class Rationales(Thinning):
     tuning_examples: PositiveInt = 256
     balance_labels: bool = True
     bullets: PositiveInt = 5
+    #: Findings that the attribution teacher picks by gradient, and then removes one by one.
+    shortlist: PositiveInt = 12
     model: str | None = None
     url: str | None = None
     allowed_hosts: list[str] = []
     max_new_tokens: PositiveInt = 512
 
 
-class Sft(Loop):
+class Sft(ModelLoop):
     start_from: Literal["direct", "local_alignment"] = "direct"
     #: The selector is trained in the soft phase only.
     train: list[Part] = ["backbone", "resampler", "selector", "global_attention", "local_attention"]
@@ -151,7 +162,7 @@ class Reward(Section):
     containment: bool = False
 
 
-class Grpo(Loop, Reward, Thinning):
+class Grpo(ModelLoop, Reward, Thinning):
     """`batch_size` counts prompts, each with `completions` samples."""
 
     train: list[Part] = ["backbone", "global_attention", "local_attention"]
@@ -171,9 +182,63 @@ class Calibration(Section):
     enabled: bool = True
 
 
+System = Literal[
+    "lightgbm_counts",
+    "lightgbm_summaries",
+    "logistic_counts",
+    "gru",
+    "retain",
+    "ehr_bert_multi_task",
+    "ehr_bert_single_task",
+    "text_embeddings",
+    "zero_shot_direct",
+    "zero_shot_cot",
+]
+
+
+class Recurrent(Warmup):
+    """GRU and RETAIN, each trained once for each task."""
+
+    epochs: NonNegativeFloat = 4
+    learning_rate: PositiveFloat = 1e-2
+    bf16: bool = False
+    hidden_size: PositiveInt = 32
+    dropout: Share = 0.1
+    max_events: PositiveInt = 2048
+
+
+class TextEmbeddings(Section):
+    model: str = "Qwen/Qwen3-Embedding-0.6B"
+    max_tokens: Annotated[int, Field(ge=16)] = 8192
+    #: Seeded samples of this many cases a task, in place of all.
+    training_cases: PositiveInt | None = None
+    held_out_cases: PositiveInt | None = None
+
+
+class ZeroShot(Section):
+    model: str = "Qwen/Qwen3-1.7B"
+    #: Of the record, and of a chain of thought.
+    max_tokens: PositiveInt = 8192
+    max_new_tokens: PositiveInt = 1536
+    batch_size: PositiveInt = 8
+    #: Seeded samples of this many held-out cases a task, in place of all.
+    direct_cases: PositiveInt | None = None
+    cot_cases: PositiveInt | None = None
+
+
 class Baselines(Section):
-    systems: list[Literal["lightgbm_counts", "lightgbm_summaries"]] = ["lightgbm_counts", "lightgbm_summaries"]
+    systems: list[System] = ["lightgbm_counts", "lightgbm_summaries"]
+    #: Of patients, for LightGBM and for the penalty of a logistic regression.
     folds: Annotated[int, Field(ge=2)] = 5
+    recurrent: Recurrent = Recurrent()
+    #: By default the settings of `warmup` or, in a recipe with none, three epochs.
+    ehr_bert: Warmup | None = None
+    text_embeddings: TextEmbeddings = TextEmbeddings()
+    zero_shot: ZeroShot = ZeroShot()
+
+    @property
+    def needs_encoder(self) -> bool:
+        return any(system.startswith("ehr_bert") for system in self.systems)
 
 
 class Evaluation(Section):
@@ -181,6 +246,8 @@ class Evaluation(Section):
     evidence_cases: NonNegativeInt = 500
     #: Also run the interventions: deletion, slots, routes and the local budget.
     interventions: bool = True
+    #: Free chains a case. The paper samples 5.
+    chains: PositiveInt = 1
     resamples: PositiveInt = 1000
 
 

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from ..errors import InputError
-from .loop import train_only
 from .rationales import Rationale, read_rationales
 from .sampling import Examples, count_steps, draw, examples_a_step
 from .text_trainer import Objective, TextExample, collate_text, train_on_text
@@ -38,7 +37,7 @@ def train_sft(workspace: Workspace, folder: Path) -> None:
             answer_weight=settings.answer_weight,
             replay_weight=settings.replay_weight,
         )
-        if steps and train_only(model, [part for part in settings.train if is_soft or part != "selector"]):
+        if steps:
             drawn = draw(train, steps * examples_a_step(settings), workspace.recipe.seed + index)
             examples = Examples(drawn, tuning, collate)
             train_on_text(

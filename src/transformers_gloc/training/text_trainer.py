@@ -14,9 +14,9 @@ from ..models.ehr_positions import Positions, pad_positions
 from ..models.modeling_ehr_memory import Selection
 from ..models.modeling_gloc_ehr import pop_ehr_inputs
 from ..models.response_format import NO, YES, ResponseFormat, pad_left
-from .loop import fit, make_arguments
+from .loop import fit, make_arguments, training_only
 from .sampling import Examples
-from .settings import Loop
+from .settings import ModelLoop
 from .workspace import Workspace
 
 
@@ -122,7 +122,7 @@ class TextTrainer(SFTTrainer):
 def train_on_text(
     workspace: Workspace,
     model: nn.Module,
-    settings: Loop,
+    settings: ModelLoop,
     examples: Examples,
     objective: Objective,
     folder: Path,
@@ -134,4 +134,8 @@ def train_on_text(
     stop_on = "loss" if data["eval_dataset"] else None
     own = {"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
     arguments = make_arguments(SFTConfig, settings, folder, steps, workspace.recipe.seed, stop_on, **own)
-    fit(TextTrainer(model, arguments, objective=objective, text=workspace.processor.format, **data), description)
+    # Top-k passes no gradient to the scores, so under plain hard selection the selector is frozen.
+    with training_only(model, settings, [] if objective.soft or objective.force_marked else ["selector"]) as can_learn:
+        if can_learn:
+            text = workspace.processor.format
+            fit(TextTrainer(model, arguments, objective=objective, text=text, **data), description)

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from ..data import PreparedDataset
 from ..errors import InputError
+from ..evaluation.transfer import copy_description_backbone, site_of
 from ..models import GlocEhrConfig, GlocEhrForCausalLM, GlocEhrProcessor
 from ..models.ehr_events import Events
 from ..models.ehr_positions import Positions, make_positions
@@ -71,6 +72,8 @@ class Workspace:
             "ehr_dropout": encoder.dropout,
             "ehr_id_dropout": encoder.id_dropout,
             "trained_on": self.dataset.name,
+            "trained_at": site_of(self.dataset),
+            "description_backbone": self.recipe.backbone.name,
         }
 
     def config(self) -> GlocEhrConfig:
@@ -88,6 +91,8 @@ class Workspace:
         model.config.use_cache = True  # Trainer turns it off.
         model.save_pretrained(folder)
         self.processor.save_pretrained(str(folder))
+        if self.recipe.backbone.name is None:
+            copy_description_backbone(self.backbone, folder)
 
     def prompt(self, case: Case) -> list[int]:
         return self.processor.format.prompt(self.dataset.tasks[str(case.task)].question)

@@ -9,7 +9,8 @@ from ...models import GlocEhrForCausalLM, GlocEhrProcessor
 from ...models.answer_scoring import answer_log_odds, log_odds_without
 from ...models.ehr_positions import Positions, pad_positions
 
-SHORTLIST = 12
+#: The answer rests on the findings that point its way. One that points against it counts this much of its effect.
+OPPOSING_WEIGHT = 0.4
 REASONED_FINDINGS = 3
 TOWARD = {True: "Pointing to Yes:", False: "Pointing to No:"}
 #: The fixed words of a reasoning, which a tokenizer trained on the spot keeps whole.
@@ -18,40 +19,44 @@ PHRASES = [*TOWARD.values(), f" {TOWARD[False]}"]
 
 @dataclass
 class Attribution:
-    """The direct log-odds, and how far each shortlisted finding moves them, the largest effect first."""
+    """The direct log-odds, and how far each shortlisted finding moves them."""
 
     log_odds: float
     effects: dict[str, float]
 
+    def weights(self) -> dict[str, float]:
+        """How much each finding deserves to be cited, the most first."""
+        weights = {
+            finding: abs(effect) * (1 if (effect > 0) == (self.log_odds > 0) else OPPOSING_WEIGHT)
+            for finding, effect in self.effects.items()
+        }
+        return dict(sorted(weights.items(), key=lambda item: -item[1]))
+
 
 def attribute(
-    model: GlocEhrForCausalLM, processor: GlocEhrProcessor, batch: Sequence[Positions], prompts: Sequence[list[int]]
+    model: GlocEhrForCausalLM,
+    processor: GlocEhrProcessor,
+    batch: Sequence[Positions],
+    prompts: Sequence[list[int]],
+    shortlist: int = 12,
 ) -> Iterator[Attribution]:
     """Shortlist findings by gradient, then remove each from the record and ask again."""
     text, ehr_inputs = processor.format, pad_positions(list(batch), model.device)
-    encoded = []
-
-    def keep_states(_: torch.nn.Module, __: tuple, states: torch.Tensor) -> torch.Tensor:
-        encoded.append(states.detach().requires_grad_())
-        return encoded[0]
-
-    with torch.enable_grad(), model.model.ehr_encoder.register_forward_hook(keep_states):
-        memory = model.model.encode_records(**ehr_inputs)
+    # Removing a position takes its weight in every attention from 1 to 0, so that weight's gradient estimates it.
+    weights = ehr_inputs["ehr_attention_mask"].float().requires_grad_()
+    with torch.enable_grad():
+        memory = model.model.encode_records(**ehr_inputs | {"ehr_attention_mask": weights})
         log_odds = answer_log_odds(model, text, [prompt + text.chain() for prompt in prompts], memory)
-        (gradient,) = torch.autograd.grad(log_odds.sum(), encoded)
-    # Attention averages, so to first order removing a position is like moving it to the mean of the record.
-    states, mask = encoded[0].detach(), ehr_inputs["ehr_attention_mask"][..., None]
-    mean = (states * mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True)
-    estimates = (gradient * (states - mean)).sum(-1).tolist()
+        estimates = torch.autograd.grad(log_odds.sum(), weights)[0].tolist()
 
-    shortlists = []
-    for positions, estimate in zip(batch, estimates, strict=True):
-        findings = positions.findings(processor.vocabulary).items()
-        shortlists.append(dict(sorted(findings, key=lambda item: -abs(sum(estimate[p] for p in item[1])))[:SHORTLIST]))
+    wholes, shortlists = log_odds.tolist(), []
+    for whole, positions, estimate in zip(wholes, batch, estimates, strict=True):
+        findings = positions.findings(processor.vocabulary)
+        rough = Attribution(whole, {name: sum(estimate[p] for p in found) for name, found in findings.items()})
+        shortlists.append({name: findings[name] for name in list(rough.weights())[:shortlist]})
     removed = log_odds_without(model, text, prompts, ehr_inputs, [list(found.values()) for found in shortlists])
-    for whole, shortlist, without in zip(log_odds.tolist(), shortlists, removed, strict=True):
-        effects = [(finding, whole - value) for finding, value in zip(shortlist, without, strict=True)]
-        yield Attribution(whole, dict(sorted(effects, key=lambda item: -abs(item[1]))))
+    for whole, names, without in zip(wholes, shortlists, removed, strict=True):
+        yield Attribution(whole, {name: whole - value for name, value in zip(names, without, strict=True)})
 
 
 def word_reasoning(effects: dict[str, float]) -> str:

@@ -1,0 +1,64 @@
+"""`gloc evaluate` and `gloc calibrate`: a finished model on any dataset."""
+
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from ..data import PreparedDataset
+from ..errors import InputError
+from ..models import EhrQuestionAnsweringPipeline
+from .analysis import EvidenceAnalysis
+from .calibration import MIN_CASES_A_CLASS, MODES, calibrate_task
+from .predictions import Predictions
+from .results import predict_held_out, write_results
+from .transfer import BACKBONE_FOLDER, Coverage, copy_description_backbone
+
+RESULTS_MARKER, MODEL_MARKER = ".gloc-evaluation", ".gloc-calibrated"
+RESAMPLES = 1000
+
+
+def shared_tasks(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> list[str]:
+    if not (tasks := [task for task in dataset.tasks if task in ask.processor.tasks]):
+        raise InputError(
+            f"{dataset.name} has labels for none of the model's tasks: {', '.join(ask.processor.tasks)}. "
+            "Add them with --set labels.NAME=FILE."
+        )
+    return tasks
+
+
+def evaluate_model(
+    ask: EhrQuestionAnsweringPipeline,
+    dataset: PreparedDataset,
+    coverage: Coverage,
+    folder: Path,
+    direct_only: bool,
+    evidence_cases: int,
+    chains: int,
+) -> None:
+    predictions: Predictions = {}
+    analysis, tasks = EvidenceAnalysis(ask), shared_tasks(ask, dataset)
+    for task in tasks:
+        predict_held_out(ask, dataset, task, {mode: mode for mode in MODES[: 1 if direct_only else 2]}, predictions)
+        if evidence_cases and not direct_only:
+            analysis.add_task(dataset, task, evidence_cases, interventions=True, chains=chains)
+    facts = [("all", "events_understood", coverage.understood)]
+    facts += [(task, "calibrated", float(task not in coverage.uncalibrated)) for task in tasks]
+    rows = [
+        {"system": "model", "task": task, "metric": metric, "value": value, "low": None, "high": None}
+        for task, metric, value in facts
+    ]
+    write_results(folder, dataset, predictions, rows + analysis.rows(RESAMPLES), {}, RESAMPLES)
+
+
+def calibrate_copy(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, folder: Path) -> None:
+    """Save the adapted model with new maps. A task with too few tuning cases keeps its old one, uncalibrated."""
+    fitted = {task: calibrate_task(ask, dataset, task) for task in shared_tasks(ask, dataset)}
+    if not (fitted := {name: task for name, task in fitted.items() if task.is_calibrated}):
+        raise InputError(f"No task has {MIN_CASES_A_CLASS} tuning cases of each outcome in {dataset.name}.")
+    ask.processor.tasks |= fitted
+    ask.save_pretrained(str(folder))
+    if ask.model.config.description_backbone is None:
+        source = ask.model.name_or_path
+        copy_description_backbone(
+            Path(source if Path(source).is_dir() else snapshot_download(source), BACKBONE_FOLDER), folder
+        )

@@ -1,0 +1,175 @@
+"""Using a model on a source that it was not trained on."""
+
+import hashlib
+import re
+import shutil
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import torch
+from torch import nn
+from transformers import AutoModel
+
+from ..data import PreparedDataset
+from ..errors import InputError
+from ..models import EhrQuestionAnsweringPipeline
+from ..models.description_embedding import embed_texts, whiten
+from ..models.ehr_tasks import MIN_KNOWN_SHARE
+from ..models.ehr_vocabulary import BIRTH, DEATH, DISCHARGE, FIRST_CONCEPT_ID, Concept, EhrVocabulary
+
+BACKBONE_FOLDER = "description_backbone"
+SITE_STAYS = 20
+#: As in training, a rarer code stays out of the vocabulary, which `gloc calibrate` saves.
+MIN_PATIENTS = 5
+
+
+@dataclass
+class Coverage:
+    """Shares of a source's events: by their own code, by a known description, and as newly embedded codes."""
+
+    known: float
+    matched: float
+    embedded: float
+    understood: float
+    uncalibrated: list[str]
+
+    def summary(self) -> str:
+        text = (
+            f"Understood {self.understood:.1%} of the events: {self.known:.1%} have a known code, {self.matched:.1%} "
+            f"were matched by description, and {self.embedded:.1%} were embedded from theirs."
+        )
+        return text + (f" Not calibrated here: {', '.join(self.uncalibrated)}." if self.uncalibrated else "")
+
+
+def site_of(dataset: PreparedDataset) -> str:
+    """One digest of the source's earliest stays, which a later export of the same hospital shares."""
+    stays = dataset.stays().select(["start", "subject_id"])
+    first = stays if len(stays) else dataset.splits().select(["subject_id"])
+    rows = first.sort_by([(name, "ascending") for name in first.column_names]).slice(0, SITE_STAYS).to_pylist()
+    return hashlib.sha256(repr(rows).encode()).hexdigest()[:16]
+
+
+def copy_description_backbone(backbone: str | Path, checkpoint: Path) -> None:
+    """A backbone trained from scratch exists nowhere else, and training has changed the checkpoint's own."""
+    (checkpoint / BACKBONE_FOLDER).mkdir(exist_ok=True)
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(Path(backbone) / name, checkpoint / BACKBONE_FOLDER)
+
+
+def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Coverage:
+    """Teach the pipeline, in place, the codes of `dataset`, and withdraw calibration that was fitted elsewhere."""
+    processor, config, site = ask.processor, ask.model.config, site_of(dataset)
+    is_home = site in (config.trained_at, *(task.site for task in processor.tasks.values()))
+    processor.tasks = {
+        name: task if task.site == site else replace(task, is_calibrated=False)
+        for name, task in processor.tasks.items()
+    }
+    vocabulary, events, new = processor.vocabulary, Counter[str](), []
+    if site == config.trained_at:
+        vocabulary.aliases = {}
+    known, matcher = {concept.code for concept in vocabulary.concepts}, _Matcher(vocabulary)
+    for code, name, kind, units, count, patients in _codes(dataset):
+        twin = None if is_home or code == BIRTH else matcher.twin(code, name, set(units or ()))
+        if twin not in (None, code):
+            vocabulary.aliases[code] = twin
+        elif not is_home:
+            vocabulary.aliases.pop(code, None)
+        if code in vocabulary.aliases or code in known:
+            events["matched" if code in vocabulary.aliases else "known"] += count
+        elif patients >= MIN_PATIENTS and not is_home:
+            events["embedded"] += count
+            new.append(Concept(code, " ".join(name.split()), kind))
+        else:
+            events["unknown"] += count
+
+    known_share, matched, embedded = (
+        events[kind] / max(1, events.total()) for kind in ("known", "matched", "embedded")
+    )
+    # A backbone trained from scratch knows no words beyond its own descriptions.
+    understood = known_share + matched + embedded * processor.open_questions
+    if understood < MIN_KNOWN_SHARE and not is_home:
+        raise InputError(
+            f"The model, trained on {config.trained_on}, understands {understood:.0%} of the events of {dataset.name}, "
+            f"and needs {MIN_KNOWN_SHARE:.0%}. Give the codes the descriptions that it knows, or train on this source."
+        )
+    if new:
+        add_concepts(ask, new)
+    uncalibrated = [name for name, task in processor.tasks.items() if not task.is_calibrated]
+    return Coverage(known_share, matched, embedded, understood, uncalibrated)
+
+
+def _codes(dataset: PreparedDataset) -> list[tuple]:
+    """Each input code with its description, type, units, events and training patients."""
+    with duckdb.connect(config={"temp_directory": ""}) as db:
+        db.read_parquet([str(file) for file in dataset.event_files]).create_view("events")
+        db.register("codes", dataset.codes())
+        db.register("splits", dataset.splits())
+        query = """SELECT code, description, type, list(DISTINCT lower(trim(unit))) FILTER (unit IS NOT NULL), count(*),
+                   count(DISTINCT subject_id) FILTER (split = 'train')
+                   FROM events JOIN codes USING (code) JOIN splits USING (subject_id)
+                   WHERE split_part(code, '//', 1) NOT IN (?, ?) GROUP BY ALL ORDER BY code"""
+        return db.execute(query, [DEATH, DISCHARGE]).fetchall()
+
+
+class _Matcher:
+    """Finds the known code that has a description, whatever the case and punctuation."""
+
+    def __init__(self, vocabulary: EhrVocabulary):
+        self.codes, self.units, self.frequency = defaultdict(set), defaultdict(set), Counter[str]()
+        shares = np.bincount(vocabulary.concept_of, vocabulary.frequencies)
+        for concept, share in zip(vocabulary.concepts, shares[FIRST_CONCEPT_ID:], strict=True):
+            self.frequency[concept.code] += share
+            if concept.unit:
+                self.units[concept.code].add(concept.unit)
+            if concept.value is None:
+                self.codes[_words(concept.name)].add(concept.code)
+
+    def twin(self, code: str, description: str, units: set[str]) -> str | None:
+        """Of several, the code itself, else one with a unit in common, else the most frequent."""
+        candidates = sorted(self.codes[_words(description)])
+        return max(candidates, key=lambda c: (c == code, bool(units & self.units[c]), self.frequency[c]), default=None)
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"\w+|[%#+<>]", text.casefold()))
+
+
+@torch.no_grad()
+def add_concepts(ask: EhrQuestionAnsweringPipeline, concepts: list[Concept]) -> None:
+    """New bare concepts, known by their descriptions alone: they have no levels, and their learned rows are zero."""
+    old, encoder, count = ask.processor.vocabulary, ask.model.base_model.ehr_encoder, len(concepts)
+    at, extended = old.num_concepts, EhrVocabulary([*old.concepts, *concepts], aliases=old.aliases)
+    extended.edges[:at], extended.quantiles[:at] = old.edges, old.quantiles
+    extended.frequencies = np.insert(old.frequencies, at, np.zeros(count))
+    rows = embed_descriptions(ask, extended.typed_descriptions()[at - 1 : at + count])
+    if torch.dot(rows[0], encoder.descriptions[at - 1].float().cpu()) < 0.999:
+        raise InputError("The backbone has changed: it embeds a known description differently from training.")
+
+    def insert(table: torch.Tensor, added: torch.Tensor | None = None) -> torch.Tensor:
+        added = table.new_zeros(count, table.shape[1]) if added is None else added.to(table)
+        return torch.cat([table[:at], added, table[at:]])
+
+    encoder.descriptions = insert(encoder.descriptions, rows[1:])
+    for embedding in (encoder.id_embedding, *([encoder.value_embedding.tables] if encoder.value_embedding else [])):
+        embedding.weight = nn.Parameter(insert(embedding.weight))
+        embedding.num_embeddings += count
+    ask.processor.vocabulary = extended
+    ask.model.config.update(ask.processor.model_settings())
+    selector = ask.model.base_model.selector
+    selector.finding_text = ask.processor.finding_text(ask.model.config.local_text_tokens).to(ask.model.device)
+    vars(ask).pop("mention_checker", None)
+
+
+def embed_descriptions(ask: EhrQuestionAnsweringPipeline, texts: list[str]) -> torch.Tensor:
+    """Rows like those of the checkpoint's table: from the backbone as it was before training, and the saved whitening."""
+    name, encoder = ask.model.config.description_backbone, ask.model.base_model.ehr_encoder
+    source, folder = (name, "") if name else (ask.model.name_or_path, BACKBONE_FOLDER)
+    try:
+        backbone = AutoModel.from_pretrained(source, subfolder=folder, dtype=torch.float32)
+    except (OSError, ValueError) as error:
+        raise InputError(f"New codes need the backbone that embedded the model's descriptions: {error}") from None
+    states = embed_texts(backbone, ask.processor.tokenizer, texts)
+    return whiten(states, encoder.description_centre.float().cpu(), encoder.whitening.float().cpu())
