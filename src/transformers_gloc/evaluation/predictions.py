@@ -14,7 +14,9 @@ SCHEMA = pa.schema(
         ("subject_id", pa.int64()),
         ("prediction_time", pa.timestamp("us")),
         ("boolean_value", pa.bool_()),
-        ("predicted_boolean_probability", pa.float64()),
+        # meds-evaluation fails without this column. Left empty, it scores the probabilities alone.
+        ("predicted_boolean_value", pa.bool_()),
+        ("predicted_boolean_probability", pa.float32()),
     ]
 )
 
@@ -22,15 +24,22 @@ SCHEMA = pa.schema(
 def prediction_table(cases: Sequence[Any], probabilities: Any) -> pa.Table:
     """One row for each of `cases`, which have a `subject_id`, a `prediction_time` and a `label`."""
     columns = [[getattr(case, name) for case in cases] for name in ("subject_id", "prediction_time", "label")]
-    table = pa.table([*columns, probabilities], schema=SCHEMA)
+    table = pa.table([*columns, [None] * len(cases), probabilities], schema=SCHEMA)
     return table.sort_by([("subject_id", "ascending"), ("prediction_time", "ascending")])
 
 
+def prediction_file(folder: Path, system: str, task: str) -> Path:
+    return folder / system / f"{task}.parquet"
+
+
 def write_predictions(folder: Path, predictions: Predictions) -> None:
+    """A file gets its name only when it is whole."""
     for system, tables in predictions.items():
         (folder / system).mkdir(parents=True, exist_ok=True)
         for task, table in tables.items():
-            pq.write_table(table, folder / system / f"{task}.parquet")
+            file = prediction_file(folder, system, task)
+            pq.write_table(table, file.with_suffix(".part"))
+            file.with_suffix(".part").replace(file)
 
 
 def read_predictions(folder: Path) -> Predictions:
