@@ -2,20 +2,50 @@
 
 from pathlib import Path
 
-from ...evaluation.predictions import prediction_table, write_predictions
+from ...evaluation.predictions import prediction_file, prediction_table, write_predictions
 from ...progress import progress
+from ..settings import System
 from ..workspace import Workspace
-from .boosting import FEATURES, boost
+from .boosting import run_lightgbm
+from .cases import Results, held_out_cases
+from .features import counts, summaries
 
 
 def train_baselines(workspace: Workspace, folder: Path) -> None:
-    settings, store = workspace.recipe.baselines, workspace.store
-    jobs = [(system, task) for system in settings.systems for task in workspace.dataset.tasks]
-    for system, task in progress(jobs, "Baselines"):
-        known, held_out = (
-            store.labelled("train", task) + store.labelled("tuning", task),
-            store.labelled("held_out", task),
-        )
-        features = FEATURES[system]([store.events(case.record) for case in known + held_out], workspace.vocabulary)
-        probabilities = boost(features, known, settings.folds, workspace.recipe.seed)
-        write_predictions(folder, {system: {task: prediction_table(held_out, probabilities)}})
+    """Predictions are written as each task ends, and a resumed stage does only those that are missing."""
+    for system in progress(workspace.recipe.baselines.systems, "Baselines"):
+        missing = [task for task in workspace.dataset.tasks if not prediction_file(folder, system, task).exists()]
+        tasks = [task for task in missing if held_out_cases(workspace, task)]
+        write_predictions(folder, {system: {task: prediction_table([], []) for task in missing if task not in tasks}})
+        for task, cases, probabilities in _run(system, workspace, tasks, folder / system) if tasks else ():
+            write_predictions(folder, {system: {task: prediction_table(cases, probabilities)}})
+
+
+def _run(system: System, workspace: Workspace, tasks: list[str], folder: Path) -> Results:
+    """A system that is not on by default is imported when it is chosen."""
+    match system:
+        case "lightgbm_counts":
+            return run_lightgbm(workspace, tasks, counts)
+        case "lightgbm_summaries":
+            return run_lightgbm(workspace, tasks, summaries)
+        case "logistic_counts":
+            from .linear import run_logistic_counts
+
+            return run_logistic_counts(workspace, tasks)
+        case "gru" | "retain":
+            from .neural import run_recurrent
+            from .recurrent import Gru, Retain
+
+            return run_recurrent(workspace, tasks, folder, Gru if system == "gru" else Retain)
+        case "ehr_bert_multi_task" | "ehr_bert_single_task":
+            from .neural import run_ehr_bert
+
+            return run_ehr_bert(workspace, tasks, folder, multi_task=system == "ehr_bert_multi_task")
+        case "text_embeddings":
+            from .embeddings import run_text_embeddings
+
+            return run_text_embeddings(workspace, tasks)
+        case "zero_shot_direct" | "zero_shot_cot":
+            from .zero_shot import run_zero_shot
+
+            return run_zero_shot(workspace, tasks, chain_of_thought=system == "zero_shot_cot")

@@ -1,0 +1,42 @@
+"""What the baselines share: their cases, samples and folds of them, and the form of their results."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ..case_store import Case
+from ..workspace import Workspace
+
+#: For each task as soon as it is done: its name, its held-out cases and their probabilities.
+Results = Iterator[tuple[str, list[Case], np.ndarray]]
+#: Not the recipe's seed, so that runs with several seeds are scored on the same cases.
+SAMPLE_SEED = 0
+
+
+def known_cases(workspace: Workspace, task: str, at_most: int | None = None) -> list[Case]:
+    """The training and tuning cases, for a system that makes its choices by cross-validation."""
+    store = workspace.store
+    return _sample(store.labelled("train", task) + store.labelled("tuning", task), at_most)
+
+
+def held_out_cases(workspace: Workspace, task: str, at_most: int | None = None) -> list[Case]:
+    return _sample(workspace.store.labelled("held_out", task), at_most)
+
+
+def _sample(cases: list[Case], size: int | None) -> list[Case]:
+    """The first cases in one seeded order of records, so tasks share records and a larger sample holds a smaller."""
+    if size is None or size >= len(cases):
+        return cases
+    ranks = np.random.default_rng(SAMPLE_SEED).random(max(case.record for case in cases) + 1)
+    return sorted(cases, key=lambda case: ranks[case.record])[:size]
+
+
+def labels_of(cases: Sequence[Case]) -> np.ndarray:
+    return np.array([case.label for case in cases], dtype=np.float32)
+
+
+def patient_folds(cases: Sequence[Case], folds: int, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each fold, the indices of the cases outside it and in it. A patient's cases stay together."""
+    patients, patient_of = np.unique([case.subject_id for case in cases], return_inverse=True)
+    fold_of = np.random.default_rng(seed).permutation(len(patients))[patient_of] % folds
+    return [(np.flatnonzero(fold_of != fold), np.flatnonzero(fold_of == fold)) for fold in np.unique(fold_of)]
