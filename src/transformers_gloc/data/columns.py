@@ -57,7 +57,10 @@ def as_text(kind: Kind, name: str, cells: pa.Array) -> dict[str, pa.Array]:
     coded = cells.cast(pa.string()).dictionary_encode()  # Columns repeat themselves, so each value is cleaned once.
     values = pc.utf8_trim_whitespace(pc.replace_substring(coded.dictionary, "\u00a0", " "))
     missing = pc.is_in(values, pa.array(NULLS if kind is Kind.CODE else MISSING))
-    return {name: pc.if_else(missing, None, values).take(coded.indices)}
+    if missing.true_count or not values.equals(coded.dictionary):
+        cleaned = pc.if_else(missing, None, values).dictionary_encode()
+        coded = pa.DictionaryArray.from_arrays(cleaned.indices.take(coded.indices), cleaned.dictionary)
+    return {name: coded}
 
 
 def _exact_ids(cells: pa.Array) -> pa.Array:

@@ -171,13 +171,15 @@ def _write_metadata(db: Database, folder: Path, name: str, codes: pa.Table) -> N
             WHERE source_id <> CAST(subject_id AS VARCHAR) ORDER BY subject_id""",
         # A stay's summary is the last one written for any of its visits or, failing a link, up to the next stay.
         "stays": f"""
-            WITH notes AS (SELECT *, {subjects.subject_id("subject")} AS subject_id FROM hospital_courses), courses AS (
-                SELECT coalesce(v.stay, s.stay) AS stay, arg_max(text, (n.time, text)) AS hospital_course
+            WITH notes AS (
+                SELECT rowid AS note, visit, time, {subjects.subject_id("subject")} AS subject_id FROM hospital_courses
+            ), chosen AS (
+                SELECT coalesce(v.stay, s.stay) AS stay, arg_max(note, (n.time, note)) AS note
                 FROM notes n LEFT JOIN visit_links v ON v.subject_id = n.subject_id AND v.visit = plain_id(n.visit)
                 LEFT JOIN stays s ON s.subject_id = n.subject_id AND v.visit IS NULL AND n.time >= s.opens
                     AND n.time < coalesce(s.next_opens, 'infinity') AND n.time <= s."end" + INTERVAL 30 DAY
                 GROUP BY ALL
-            )
+            ), courses AS (SELECT stay, text AS hospital_course FROM chosen JOIN hospital_courses h ON h.rowid = note)
             SELECT subject_id, start, "end", hospital_course, until, died, stay, opens, birth, reversed, after_death
             FROM stays LEFT JOIN courses USING (stay) ORDER BY stay""",
     }

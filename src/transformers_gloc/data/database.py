@@ -12,7 +12,7 @@ import pyarrow as pa
 from .settings import DataSettings
 
 # DuckDB's limit covers its buffers only. The rest is left for Python, Arrow and the allocator.
-_BUFFER_SHARE = 0.55
+_BUFFER_SHARE = 0.5
 _GB_PER_THREAD = 0.5
 
 _MACROS = r"""
@@ -53,7 +53,7 @@ class Database:
     """An in-memory database that spills into `scratch`."""
 
     def __init__(self, scratch: Path, settings: DataSettings) -> None:
-        self.settings = settings
+        self.scratch, self.settings = scratch, settings
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self.connection = duckdb.connect(
             config={

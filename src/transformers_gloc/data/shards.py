@@ -1,6 +1,7 @@
-"""Writing the events: sorted once, streamed into Parquet files, and counted on the way."""
+"""Writing the events. They are dealt into shards on disk, then sorted shard by shard, so memory stays bounded."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,13 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .dataset import EVENT_SCHEMA, SPLITS
+from .dataset import EVENT_SCHEMA
 from .extract import Extract
 from .pipelining import one_ahead
 from .timing import RULES, known_events
 
 _GROUP_ROWS = 1 << 17
-_SHARD_ROWS = 1 << 21
+_DEAL_ROWS = 1 << 19
+_SHARD_ROWS = 1 << 20
 _DROPS = [number for number, rule in enumerate(RULES, 1) if rule.known is None]
 
 
@@ -30,45 +32,54 @@ def write_events(extract: Extract, codes: pa.Table, folder: Path) -> Written:
     """Write `data/<split>/<n>.parquet`. A file, and each of its row groups, holds whole records."""
     db = extract.db
     db.run("CREATE TABLE placed_subjects AS FROM spelled_subjects JOIN subjects USING (subject_id)")
-    subjects = db.arrow("SELECT subject_id, split FROM subjects ORDER BY position")
-    subject_ids, splits = subjects["subject_id"].to_numpy(), subjects["split"].to_pylist()
-    split_ends = np.cumsum([splits.count(split) for split in SPLITS])
+    subjects = db.arrow(f"""
+        WITH sizes AS (
+            SELECT position, sum(row_count) AS size FROM activity JOIN placed_subjects USING (subject) GROUP BY ALL
+        ), parts AS (
+            SELECT *, sum(coalesce(size, 0)) OVER (PARTITION BY split ORDER BY position) // {_SHARD_ROWS} AS part
+            FROM subjects LEFT JOIN sizes USING (position)
+        )
+        SELECT subject_id, split,
+               CAST(dense_rank() OVER (ORDER BY split <> 'train', split <> 'tuning', part) - 1 AS USMALLINT) AS shard
+        FROM parts ORDER BY position
+    """)
+    subject_ids = subjects["subject_id"].to_numpy()
     names = {"code": codes["code"].combine_chunks(), "source_table": pa.array(extract.tables)}
-    written = Written(np.zeros(len(codes), np.int64))
-    query = f"FROM ({known_events(db)}) ORDER BY position, time NULLS FIRST, code_number, source_table, source_row"
-    batches = (_count(batch, extract, written) for batch in db.connection.sql(query).to_arrow_reader(_GROUP_ROWS))
-
-    writer, rows = None, 0
-    groups = one_ahead(_whole_records(batches, split_ends))
-    try:
-        for group in groups:
-            positions = group["position"].to_numpy()
-            split = splits[positions[0]]
-            if writer is None or rows >= _SHARD_ROWS or written.files[-1].parent.name != split:
-                if writer is not None:
-                    writer.close()
-                number = sum(file.parent.name == split for file in written.files)
-                written.files.append(folder / "data" / split / f"{number}.parquet")
-                writer, rows = _open(written.files[-1]), 0
+    written, dealt = Written(np.zeros(len(codes), np.int64)), db.scratch / "dealt.arrow"
+    pieces = _deal(extract, subjects["shard"].to_numpy(), dealt, written)
+    with closing(one_ahead(_sorted_shards(extract, dealt, pieces))) as shards:
+        for shard in shards:
+            positions = shard["position"].to_numpy()
+            split = subjects["split"][positions[0]].as_py()
+            number = sum(file.parent.name == split for file in written.files)
+            written.files.append(folder / "data" / split / f"{number}.parquet")
             columns = {
                 "subject_id": subject_ids[positions],
-                "code": names["code"].take(group["code_number"]),
-                "source_table": names["source_table"].take(group["source_table"]),
+                "code": names["code"].take(shard["code_number"]),
+                "source_table": names["source_table"].take(shard["source_table"]),
             }
-            arrays = [columns[name] if name in columns else group[name] for name in EVENT_SCHEMA.names]
-            writer.write_table(pa.table(arrays, names=EVENT_SCHEMA.names).cast(EVENT_SCHEMA), len(group))
-            rows += len(group)
-    finally:
-        groups.close()
-        if writer is not None:
-            writer.close()
+            arrays = [columns[name] if name in columns else shard[name] for name in EVENT_SCHEMA.names]
+            _write(pa.table(arrays, names=EVENT_SCHEMA.names).cast(EVENT_SCHEMA), positions, written.files[-1])
     return written
 
 
-def _open(path: Path) -> pq.ParquetWriter:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    repeated = ["code", "text_value", "unit", "source_table"]
-    return pq.ParquetWriter(path, EVENT_SCHEMA, use_dictionary=repeated, write_statistics=["subject_id"])
+def _deal(extract: Extract, shard_of: np.ndarray, file: Path, written: Written) -> list[list[int]]:
+    """Write the known events to `file` in batches that each belong to one shard, and return each shard's batches."""
+    db, query = extract.db, known_events(extract.db)
+    # The events must stream past the small tables. Left to itself, DuckDB may guess them to be the smaller side.
+    db.run("SET disabled_optimizers = 'join_order,build_side_probe_side'; SET preserve_insertion_order = false")
+    reader = db.connection.sql(query).to_arrow_reader(_DEAL_ROWS)
+    pieces: list[list[int]] = [[] for _ in range(shard_of.max(initial=0) + 1)]
+    with closing(one_ahead(iter(reader))) as batches, pa.ipc.new_file(file, reader.schema) as writer:
+        for batch in batches:
+            batch = _count(batch, extract, written)
+            shards = shard_of[batch["position"].to_numpy()]
+            batch, sizes = batch.take(np.argsort(shards, kind="stable")), np.bincount(shards)
+            for shard, stop in zip(np.flatnonzero(sizes), np.cumsum(sizes[sizes > 0]), strict=True):
+                pieces[shard].append(writer.stats.num_record_batches)
+                writer.write_batch(batch.slice(stop - sizes[shard], sizes[shard]))
+    db.run("RESET disabled_optimizers; RESET preserve_insertion_order")
+    return pieces
 
 
 def _count(batch: pa.RecordBatch, extract: Extract, written: Written) -> pa.RecordBatch:
@@ -91,17 +102,31 @@ def _count(batch: pa.RecordBatch, extract: Extract, written: Written) -> pa.Reco
     return batch
 
 
-def _whole_records(batches: Iterator[pa.RecordBatch], split_ends: np.ndarray) -> Iterator[pa.Table]:
-    """The same rows, cut only between patients, and always between splits."""
-    held = None
-    for batch in batches:
-        rows = pa.Table.from_batches([batch])
-        held = rows if held is None else pa.concat_tables([held, rows])
-        if len(held):
-            positions = held["position"].to_numpy()
-            complete = positions.searchsorted(positions[-1])
-            cuts = np.unique(np.minimum([0, *positions.searchsorted(split_ends)], complete))
-            yield from (held.slice(start, stop - start) for start, stop in zip(cuts, cuts[1:], strict=False))
-            held = held.slice(complete)
-    if held is not None and len(held):
-        yield held
+def _sorted_shards(extract: Extract, file: Path, pieces: list[list[int]]) -> Iterator[pa.Table]:
+    with pa.OSFile(str(file)) as stream:
+        reader = pa.ipc.open_file(stream)
+        for numbers in filter(None, pieces):
+            shard = pa.Table.from_batches([reader.get_batch(number) for number in numbers])
+            yield shard.drop_columns(["rule", "counted"]).take(_order(shard))
+
+
+def _order(shard: pa.Table) -> np.ndarray:
+    """The rows by patient, time (static rows first), code and place in the source."""
+    position, code, table, row = (
+        shard[name].to_numpy().astype(np.int64) for name in ("position", "code_number", "source_table", "source_row")
+    )
+    time = shard["time"].to_numpy().view(np.int64)  # NaT is the least integer.
+    # Sorting by one integer is several times faster than by many keys, so the keys are ranked and packed.
+    _, moment = np.unique(time, return_inverse=True)
+    order = np.argsort(table << 48 | row, kind="stable")
+    key = ((position - position.min()) * (moment.max() + 1) + moment) * (code.max() + 1) + code
+    return order[np.argsort(key[order], kind="stable")]
+
+
+def _write(events: pa.Table, positions: np.ndarray, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    cuts = np.unique([*positions.searchsorted(positions[::_GROUP_ROWS]), len(events)])
+    repeated = ["code", "text_value", "unit", "source_table"]
+    with pq.ParquetWriter(path, EVENT_SCHEMA, use_dictionary=repeated, write_statistics=["subject_id"]) as writer:
+        for start, stop in zip(cuts, cuts[1:], strict=False):
+            writer.write_table(events.slice(start, stop - start), stop - start)

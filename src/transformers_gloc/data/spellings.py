@@ -37,7 +37,7 @@ class Column:
     def first(self, condition: str) -> str | None:
         """Where the first filled cell that meets `condition` is, and what it holds."""
         rows = self.db.rows(
-            f"SELECT rowid + 1, {self.cell} FROM {self.table} WHERE {self.cell} IS NOT NULL AND ({condition}) LIMIT 1"
+            f"SELECT source_row, {self.cell} FROM {self.table} WHERE {self.cell} IS NOT NULL AND ({condition}) LIMIT 1"
         )
         return f"{self.origin}, data row {rows[0][0]}: {self.name} is {rows[0][1][:60]!r}" if rows else None
 

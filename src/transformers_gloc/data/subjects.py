@@ -25,7 +25,7 @@ def identify(db: Database) -> None:
     """Create `activity`, each patient's last time in every month, and `spelled_subjects`, which maps ids to ours."""
     db.run(f"""
         CREATE TABLE activity AS
-        SELECT subject, max(time) AS time FROM source_events WHERE dropped IS NULL
+        SELECT subject, max(time) AS time, count(*) AS row_count FROM source_events WHERE dropped IS NULL
         GROUP BY subject, epoch_us(time) // (30 * 86400000000);
         CREATE TABLE spelled_subjects AS
         SELECT subject, {subject_id("subject")} AS subject_id

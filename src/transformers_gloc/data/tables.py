@@ -3,17 +3,26 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
+from uuid import uuid4
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from ..errors import InputError
 from .columns import Kind, UnusualSpelling, as_text, standard
-from .database import Database, identifier
+from .database import Database, identifier, parquet, quote
 from .pipelining import one_ahead
 from .spellings import Column, careful
 from .table_files import TableFile, open_table, reading
 
-_CHUNK_BYTES = 1 << 25
+_ROWS = "placeholder"  # An empty column, so that a batch with no values still has a length.
+_ARROW_TYPES = {
+    "VARCHAR": pa.dictionary(pa.int32(), pa.string()),
+    "BIGINT": pa.int64(),
+    "DOUBLE": pa.float64(),
+    "TIMESTAMP": pa.timestamp("us"),
+    "BOOLEAN": pa.bool_(),
+}
 
 
 def load(
@@ -40,33 +49,46 @@ def load(
             _require(file, named, required)
             parts.append((file, named))
 
-    table = f"{name}_cells"
+    present = {column: kind for column, kind in kinds.items() if any(column in named for _, named in parts)}
+    # The rows wait on disk, where DuckDB reads them column by column, so that size costs no memory.
+    staged = db.scratch / f"{uuid4().hex}.parquet"
+    stored = [(part, sql_type) for column, kind in present.items() for part, sql_type in kind.columns(column).items()]
     try:
-        _fill(db, table, _chunks(parts, kinds, standard, typed=True))
+        _stage(staged, stored, _batches(parts, kinds, standard, typed=True))
     except UnusualSpelling:
-        _fill(db, "as_text", _chunks(parts, kinds, as_text, typed=False))
+        text = staged.with_suffix(".text")
+        _stage(text, [(column, "VARCHAR") for column in present], _batches(parts, kinds, as_text, typed=False))
+        db.run(f"CREATE OR REPLACE VIEW as_text AS {_numbered('*', text)}")
         origin = str(files[0] if len(files) == 1 else files[0].parent)
+        read = [sql for column, kind in present.items() for sql in careful(kind, Column(db, "as_text", column, origin))]
         values = [
-            f"CAST({sql} AS {sql_type}) AS {identifier(part)}"
-            for column in kinds.keys() & db.columns("FROM as_text").keys()
-            for sql, (part, sql_type) in zip(
-                careful(kinds[column], Column(db, "as_text", column, origin)),
-                kinds[column].columns(column).items(),
-                strict=True,
-            )
+            f"CAST({sql} AS {kind}) AS {identifier(part)}" for sql, (part, kind) in zip(read, stored, strict=True)
         ]
-        db.run(f"CREATE OR REPLACE TABLE {table} AS SELECT {', '.join(values) or 'NULL'} FROM as_text")
-        db.run("DROP TABLE as_text")
+        db.run(f"COPY (SELECT {', '.join(values)} FROM as_text) TO {quote(staged)} (FORMAT parquet)")
+        text.unlink()
 
-    stored = db.columns(f"FROM {table}")
+    filled = _filled(staged)
     selected = [
-        identifier(part) if part in stored else f"CAST(NULL AS {sql_type}) AS {identifier(part)}"
+        identifier(part) if part in filled else f"CAST(NULL AS {sql_type}) AS {identifier(part)}"
         for column, kind in kinds.items()
         for part, sql_type in kind.columns(column).items()
     ]
-    # DuckDB keeps the order of insertion, also in parallel, so `rowid` counts the files' rows.
-    db.run(f"CREATE OR REPLACE VIEW {name} AS SELECT {', '.join(selected)}, rowid + 1 AS source_row FROM {table}")
-    return db.value(f"SELECT count(*) FROM {table}")
+    db.run(f"CREATE OR REPLACE VIEW {name} AS {_numbered(', '.join(selected), staged)}")
+    return db.value(f"SELECT count(*) FROM {name}")
+
+
+def _numbered(columns: str, file: Path) -> str:
+    return f"SELECT {columns}, file_row_number + 1 AS source_row FROM {parquet(file)}"
+
+
+def _filled(file: Path) -> set[str]:
+    """The columns that hold a value. Queries get a constant for each of the others, and skip its work."""
+    metadata = pq.read_metadata(file)
+    groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+    chunks = [(group.column(number), group.num_rows) for group in groups for number in range(group.num_columns)]
+    return {
+        chunk.path_in_schema for chunk, rows in chunks if not chunk.statistics or chunk.statistics.null_count < rows
+    }
 
 
 def _require(file: TableFile, named: Collection[str], required: Collection[str]) -> None:
@@ -76,47 +98,33 @@ def _require(file: TableFile, named: Collection[str], required: Collection[str])
             raise InputError(f"{file.path} has no column {choices.replace('|', ' or ')}. {found}")
 
 
-def _chunks(
+def _batches(
     parts: Sequence[tuple[TableFile, dict[str, str]]],
     kinds: Mapping[str, Kind],
     convert: Callable[[Kind, str, pa.Array], dict[str, pa.Array]],
     typed: bool,
-) -> Iterator[pa.Table]:
-    """The rows of all files in order. A chunk lacks the columns that are empty throughout it."""
-    held: list[pa.Table] = []
-    size = 0
+) -> Iterator[dict[str, pa.Array]]:
+    """The rows of all files in order. A batch lacks the columns that are empty throughout it."""
     for file, named in parts:
         types = {theirs: kinds[ours].parsed_as if typed else pa.string() for ours, theirs in named.items()}
-        with reading(file.path):
+        with reading(file.path), closing(one_ahead(file.batches(types))) as batches:
             try:
-                for batch in file.batches(types):
-                    arrays = {"placeholder": pa.nulls(len(next(iter(batch.values()))), pa.bool_())}
+                for batch in batches:
+                    arrays = {_ROWS: pa.nulls(len(next(iter(batch.values()))), pa.bool_())}
                     for ours, theirs in named.items():
                         if batch[theirs].null_count < len(batch[theirs]):
                             arrays |= convert(kinds[ours], ours, batch[theirs])
-                    held.append(pa.table(arrays))
-                    size += held[-1].nbytes
-                    if size >= _CHUNK_BYTES:
-                        yield pa.concat_tables(held, promote_options="default")
-                        held, size = [], 0
+                    yield arrays
             except pa.ArrowInvalid as error:
                 if typed:  # If the fault is not one of spelling, reading as text meets it again and reports it.
                     raise UnusualSpelling from error
                 raise
-    if held:
-        yield pa.concat_tables(held, promote_options="default")
 
 
-def _fill(db: Database, table: str, chunks: Iterator[pa.Table]) -> None:
-    """Create `table` from `chunks`. A column is added when it is first needed, so empty ones cost nothing."""
-    db.run(f"CREATE OR REPLACE TABLE {table} (placeholder BOOLEAN)")
-    known = {"placeholder"}
-    with closing(one_ahead(chunks)) as coming:
-        for chunk in coming:
-            db.connection.register("chunk", chunk)
-            if not known.issuperset(chunk.column_names):
-                for column, sql_type in db.columns("FROM chunk").items():
-                    db.run(f"ALTER TABLE {table} ADD COLUMN IF NOT EXISTS {identifier(column)} {sql_type}")
-                known.update(chunk.column_names)
-            db.run(f"INSERT INTO {table} BY NAME FROM chunk")
-            db.connection.unregister("chunk")
+def _stage(file: Path, columns: Sequence[tuple[str, str]], batches: Iterator[dict[str, pa.Array]]) -> None:
+    schema = pa.schema([(_ROWS, pa.bool_()), *((name, _ARROW_TYPES[sql_type]) for name, sql_type in columns)])
+    text = [name for name, sql_type in columns if sql_type == "VARCHAR"]
+    with pq.ParquetWriter(file, schema, use_dictionary=text, store_schema=False) as writer:
+        for batch in batches:
+            arrays = [batch[f.name] if f.name in batch else pa.nulls(len(batch[_ROWS]), f.type) for f in schema]
+            writer.write_batch(pa.record_batch(arrays, schema=schema))

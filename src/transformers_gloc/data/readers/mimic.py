@@ -161,7 +161,6 @@ def _notes(module: Module) -> None:
             CREATE TABLE summaries AS
             SELECT subject_id, hadm_id, greatest(charttime, storetime), {hospital_course("text")} AS course
             FROM discharge;
-            DROP TABLE discharge_cells;
             INSERT INTO hospital_courses FROM summaries WHERE course <> ''
         """)
         module.extract.count("discharge", "SELECT CASE WHEN course = '' THEN 'no hospital course' END FROM summaries")

@@ -229,7 +229,6 @@ def _read_notes(files: list[Path], extract: Extract) -> None:
                 OR concat(note_title, note_source_value, name) ILIKE '%discharge%') IS true AS is_summary,
                CASE WHEN is_summary THEN {hospital_course("note_text")} END AS course
         FROM note LEFT JOIN concepts ON concept_id = note_class_concept_id;
-        DROP TABLE note_cells;
         INSERT INTO hospital_courses
         SELECT person_id, visit_occurrence_id, if(day_only, day_end(time), time), course FROM summaries
         WHERE course <> ''
