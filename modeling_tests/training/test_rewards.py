@@ -50,6 +50,10 @@ def test_evidence(bullets, score):
     assert evidence_reward(response(*bullets), CREDITS) == pytest.approx(score)
 
 
+def test_an_unsupported_bullet_can_cost_credit():
+    assert evidence_reward(response("Sepsis", "Gout"), CREDITS, penalty=2) == pytest.approx(-0.35)
+
+
 def test_only_the_papers_rule_credits_a_one_word_bullet():
     assert evidence_reward(response("Lactate"), CREDITS, containment=True) == pytest.approx(0.2)
 

@@ -107,12 +107,18 @@ class GlocEhrModel(GlocEhrPreTrainedModel, Qwen3Model):
         self.selector = EhrSelector(config)
         self.post_init()
 
-    def encode_records(self, selection: Selection | None = None, **ehr_inputs: torch.Tensor) -> EhrMemory:
-        """Both memories of a batch of records, from the processor's `ehr_*` tensors."""
+    def encode_records(
+        self, selection: Selection | None = None, ehr_record_ids: torch.Tensor | None = None, **ehr_inputs: torch.Tensor
+    ) -> EhrMemory:
+        """Both memories of a batch of records, from the processor's `ehr_*` tensors.
+
+        With `ehr_record_ids`, the record of each row, rows that share a record share the work of encoding it.
+        """
         mask = ehr_inputs["ehr_attention_mask"]
         states = self.ehr_encoder(**ehr_inputs)
         local = self.selector(states, mask, ehr_inputs["ehr_input_ids"], self.embed_tokens, selection or Selection())
-        return EhrMemory(self.resampler(states, mask), *local)
+        memory = EhrMemory(self.resampler(states, mask), *local)
+        return memory if ehr_record_ids is None else memory[ehr_record_ids]
 
     @contextmanager
     def without_routes(self, *routes: str) -> Iterator[None]:

@@ -9,7 +9,7 @@ from ..models import GlocEhrForCausalLM
 from .case_store import Case
 from .encoder import choose_masked, hide
 from .hospital_course import CONCEPT_PROMPT, COURSE_PROMPT, compose_course, list_findings
-from .sampling import Examples, count_steps, draw, examples_a_step
+from .sampling import Examples, count_steps
 from .settings import Alignment, LocalAlignment
 from .text_trainer import Objective, TextExample, collate_text, train_on_text
 from .warmup import load_classifier
@@ -32,7 +32,7 @@ def align_globally(workspace: Workspace, folder: Path) -> None:
 
     stays = _stays(workspace, settings)
     if steps := count_steps(settings, len(stays)):
-        examples = Examples(draw(stays, steps * examples_a_step(settings), workspace.recipe.seed), [], collate)
+        examples = Examples(workspace.schedule(stays, settings, steps), [], collate)
         # The local route is untrained, and would only add noise.
         with model.model.without_routes("local"):
             train_on_text(workspace, model, settings, examples, Objective(), folder / "loop", steps, "Hospital course")
@@ -57,8 +57,7 @@ def align_locally(workspace: Workspace, folder: Path) -> None:
     for index, (phase, objective) in enumerate(phases.items()):
         steps = int(np.ceil(settings.phases[index] * count_steps(settings, len(stays))))
         if steps and model.config.local_layers:
-            drawn = draw(stays, steps * examples_a_step(settings), workspace.recipe.seed + 1 + index)
-            examples = Examples(drawn, [], collate)
+            examples = Examples(workspace.schedule(stays, settings, steps, offset=1 + index), [], collate)
             train_on_text(workspace, model, settings, examples, objective, folder / phase, steps, f"Concepts, {phase}")
     workspace.save_model(model, folder)
 

@@ -54,6 +54,11 @@ class CaseStore:
         offsets, events = self._batch(batch)
         return events[offsets[row] : offsets[row + 1]]
 
+    def length(self, case: Case) -> int:
+        """How many concepts, stay by stay, the case's record has."""
+        events = self.events(case.record)
+        return 1 + int(np.count_nonzero(np.diff(events.concept)))
+
     def labelled(self, split: str, task: str | None = None) -> list[Case]:
         return [case for case in self.cases if case.split == split and case.task and task in (None, case.task)]
 

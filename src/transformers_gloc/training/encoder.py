@@ -18,7 +18,7 @@ from ..models.modeling_gloc_ehr import GlocEhrPreTrainedModel
 from .case_store import Case
 from .descriptions import DESCRIPTIONS_FILE
 from .loop import fit, make_arguments
-from .sampling import Examples, count_steps, draw, examples_a_step
+from .sampling import Examples, count_steps
 from .workspace import Workspace
 
 ENCODER_FILE = "encoder.safetensors"
@@ -68,7 +68,7 @@ def pretrain_encoder(workspace: Workspace, folder: Path) -> None:
 
     stays = workspace.store.stays("train")
     if steps := count_steps(settings, len(stays)):
-        examples = Examples(draw(stays, steps * examples_a_step(settings), seed), [], collate)
+        examples = Examples(workspace.schedule(stays, settings, steps), [], collate)
         arguments = make_arguments(TrainingArguments, settings, folder / "loop", steps, seed, None)
         fit(Trainer(model, arguments, **examples.trainer_arguments()), "Masked prediction")
     save_file(model.ehr_encoder.state_dict(), folder / ENCODER_FILE)

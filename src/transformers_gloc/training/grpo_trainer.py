@@ -17,7 +17,7 @@ from .rewards import total_reward
 from .settings import Grpo
 
 
-@dataclass
+@dataclass(eq=False)
 class GrpoExample:
     """A prompt. `positions` makes its record when it is needed, and `credits` values each finding of that record."""
 
@@ -53,7 +53,11 @@ class GlocGrpoTrainer(GRPOTrainer):
         return [self.text.prompt(example.question) for example in examples], [[example] for example in examples]
 
     def _get_image_inputs(self, images: list[list[GrpoExample]], input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
-        return pad_positions([example.positions() for (example,) in images], input_ids.device)
+        distinct = list(dict.fromkeys(example for (example,) in images))
+        record_ids = torch.tensor([distinct.index(example) for (example,) in images], device=input_ids.device)
+        return pad_positions([example.positions() for example in distinct], input_ids.device) | {
+            "ehr_record_ids": record_ids
+        }
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
         loss = super().compute_loss(model, inputs, *args, **kwargs)

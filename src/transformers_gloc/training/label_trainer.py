@@ -15,7 +15,7 @@ from transformers import EvalPrediction, Trainer, TrainingArguments
 from ..models.ehr_positions import pad_positions
 from .case_store import Case
 from .loop import fit, make_arguments
-from .sampling import Examples, count_steps, draw, examples_a_step
+from .sampling import Examples, count_steps
 from .settings import Direct, Warmup
 from .workspace import Workspace
 
@@ -86,7 +86,7 @@ def train_on_labels(
             "task_ids": torch.tensor([tasks.index(str(case.task)) for case, _ in pairs]),
         }
 
-    examples = Examples(draw(cases, steps * examples_a_step(settings), seed, lambda case: case.task), tuning, collate)
+    examples = Examples(workspace.schedule(cases, settings, steps), sorted(tuning, key=store.length), collate)
     arguments = make_arguments(TrainingArguments, settings, folder, steps, seed, "auroc" if tuning else None)
     priors = torch.tensor([logit(prevalence(store.labelled("train", task))) for task in tasks], dtype=torch.float32)
     trainer = LabelTrainer(

@@ -1,7 +1,9 @@
 """What every training loop shares: its arguments, the parts that it trains, its progress bar, and resuming."""
 
+import ctypes
 import json
 import math
+import platform
 import re
 import shutil
 from collections.abc import Collection, Iterator
@@ -56,6 +58,14 @@ def training_only(model: PreTrainedModel, settings: ModelLoop, but: Collection[P
         vars(model).pop("peft_config", None)
 
 
+def keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel and faults it in again, a fifth of a small model's CPU time."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 28)
+
+
 def has_bf16() -> bool:
     return torch.cuda.is_bf16_supported() if torch.cuda.is_available() else torch.cpu._is_avx512_bf16_supported()
 
@@ -86,6 +96,7 @@ def make_arguments(
         "activation_checkpointing": False,
         "remove_unused_columns": False,
         "seed": seed,
+        "train_sampling_strategy": "sequential",
         "logging_steps": math.ceil(steps / 50),
         "save_steps": interval,
         "save_total_limit": 2,

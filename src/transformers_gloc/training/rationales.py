@@ -59,18 +59,19 @@ def read_rationales(workspace: Workspace) -> list[Rationale]:
 
 def attribute_views(
     workspace: Workspace, model: GlocEhrForCausalLM, views: Sequence[tuple[Case, int]], thinning: Thinning
-) -> Iterator[Attribution]:
+) -> list[Attribution]:
     model, bf16 = model.to(PartialState().device).eval(), has_bf16()
     tune_attention(model, bf16)
+    order = sorted(range(len(views)), key=lambda index: workspace.store.length(views[index][0]))
+    found: dict[int, Attribution] = {}
     for start in progress(range(0, len(views), BATCH_SIZE), "Attributing"):
-        batch = views[start : start + BATCH_SIZE]
+        batch = [views[index] for index in order[start : start + BATCH_SIZE]]
         positions = [workspace.positions(case, thinning, view) for case, view in batch]
-        prompts = [workspace.prompt(case) for case, _ in batch]
+        prompts, shortlist = [workspace.prompt(case) for case, _ in batch], workspace.recipe.rationales.shortlist
         with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
-            found = list(
-                attribute(model, workspace.processor, positions, prompts, workspace.recipe.rationales.shortlist)
-            )
-        yield from found
+            results = attribute(model, workspace.processor, positions, prompts, shortlist)
+            found.update(zip(order[start : start + BATCH_SIZE], results, strict=True))
+    return [found[index] for index in range(len(views))]
 
 
 def _by_attribution(workspace: Workspace, views: list[tuple[Case, int]], _: Path) -> Iterator[tuple]:

@@ -35,17 +35,20 @@ def format_reward(completion: str) -> float:
     return parts / 3 * (0.5 if EVENT_IDENTIFIER.search(completion) else 1)
 
 
-def evidence_reward(completion: str, credits: Mapping[str, float], containment: bool = False) -> float:
+def evidence_reward(
+    completion: str, credits: Mapping[str, float], containment: bool = False, penalty: float = 0
+) -> float:
     """The credit of each finding that is cited, once, over the number of bullets or four if there are fewer.
 
-    `credits` holds the findings of the record, so an unsupported bullet or metadata earns nothing.
+    `credits` holds the findings of the record, so an unsupported bullet or metadata earns nothing, less `penalty`.
 
     >>> evidence_reward("<evidence>\\n- Sepsis\\n- Sepsis\\n- Gout\\n</evidence>", {"Sepsis": 0.8, "Anemia": 0.5})
     0.2
     """
     bullets, findings = parse_response(completion).bullets, list(credits)
-    cited = set(match_bullets(bullets, findings, containment=containment))
-    return sum(credits[findings[match]] for match in cited if match is not None) / max(len(bullets), MIN_BULLETS)
+    matches = match_bullets(bullets, findings, containment=containment)
+    earned = sum(credits[findings[match]] for match in set(matches) if match is not None)
+    return (earned - penalty * matches.count(None)) / max(len(bullets), MIN_BULLETS)
 
 
 def total_reward(completion: str, label: bool, credits: Mapping[str, float], weights: Reward) -> float:
@@ -62,5 +65,6 @@ def total_reward(completion: str, label: bool, credits: Mapping[str, float], wei
     return (
         correctness_reward(completion, label)
         + weights.format_weight * format_reward(completion)
-        + weights.evidence_weight * evidence_reward(completion, credits, weights.containment)
+        + weights.evidence_weight
+        * evidence_reward(completion, credits, weights.containment, weights.unsupported_penalty)
     )

@@ -33,7 +33,7 @@ from .direct import train_direct, train_single_tasks
 from .encoder import pretrain_encoder
 from .grpo import train_grpo
 from .held_out import evaluate_run
-from .loop import WEIGHTS_FILE
+from .loop import WEIGHTS_FILE, keep_freed_memory
 from .rationales import write_rationales
 from .settings import Recipe
 from .sft import train_sft
@@ -97,6 +97,7 @@ def run_recipe(source: Path | None, out: Path, recipe: Recipe, until: str = "eva
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
+    keep_freed_memory()
     if until not in (stages := plan(recipe)):
         raise InputError(f"There is no stage {until!r}. The stages are {', '.join(stages)}.")
     is_own_data = source is None or source.resolve() == (out / "data").resolve()

@@ -11,6 +11,7 @@ from datasets import Dataset
 from .settings import Loop
 
 Item = TypeVar("Item")
+BUCKETS = 8
 
 
 def count_steps(loop: Loop, examples: int) -> int:
@@ -41,10 +42,20 @@ def draw(
     return list(zip((items[index] for index in indices), random.integers(1, 2**62, count).tolist(), strict=True))
 
 
+def by_length(pairs: list[tuple[Item, int]], length: Callable[[Item], int], batch_size: int) -> list[tuple[Item, int]]:
+    """Reorder each run of a few batches so that a batch's records are alike in length, and little is padding."""
+    random, ordered = np.random.default_rng(0), []
+    for start in range(0, len(pairs), BUCKETS * batch_size):
+        window = sorted(pairs[start : start + BUCKETS * batch_size], key=lambda pair: length(pair[0]))
+        for first in random.permutation(range(0, len(window), batch_size)):
+            ordered += window[first : first + batch_size]
+    return ordered
+
+
 class Examples:
     """Training and tuning examples behind the datasets and the collator that a `Trainer` takes.
 
-    The datasets hold only indices. `collate` gets `(item, seed)` pairs, and the seed of a tuning example is 0.
+    The datasets hold only indices, in the order of training. `collate` gets `(item, seed)` pairs, and the seed of a tuning example is 0.
     """
 
     def __init__(self, train: Sequence[tuple[Any, int]], tuning: Sequence[Any], collate: Callable[[list], dict]):

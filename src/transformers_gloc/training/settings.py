@@ -158,6 +158,8 @@ class Sft(ModelLoop):
 class Reward(Section):
     format_weight: NonNegativeFloat = 0.2
     evidence_weight: NonNegativeFloat = 0.5
+    #: Credit lost for each bullet that the record does not support. The paper has none.
+    unsupported_penalty: NonNegativeFloat = 0
     #: The paper's rule: a bullet that is contained in a description is supported.
     containment: bool = False
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..errors import InputError
 from .rationales import Rationale, read_rationales
-from .sampling import Examples, count_steps, draw, examples_a_step
+from .sampling import Examples, by_length, count_steps, draw, examples_a_step
 from .text_trainer import Objective, TextExample, collate_text, train_on_text
 from .workspace import Workspace
 
@@ -27,6 +27,9 @@ def train_sft(workspace: Workspace, folder: Path) -> None:
     def collate(pairs: list[tuple[Rationale, int]]) -> dict:
         return collate_text([example(rationale) for rationale, _ in pairs], text)
 
+    def length(rationale: Rationale) -> int:
+        return workspace.store.length(cases[rationale.case])
+
     total = count_steps(settings, len(train))
     soft_steps = round(settings.soft_share * total)
     for index, (phase, steps) in enumerate({"soft": soft_steps, "hard": total - soft_steps}.items()):
@@ -39,7 +42,7 @@ def train_sft(workspace: Workspace, folder: Path) -> None:
         )
         if steps:
             drawn = draw(train, steps * examples_a_step(settings), workspace.recipe.seed + index)
-            examples = Examples(drawn, tuning, collate)
+            examples = Examples(by_length(drawn, length, settings.batch_size), sorted(tuning, key=length), collate)
             train_on_text(
                 workspace, model, settings, examples, objective, folder / phase, steps, f"Rationales, {phase}"
             )

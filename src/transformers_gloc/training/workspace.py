@@ -1,7 +1,7 @@
 """What a stage is given: the recipe, the run's folders, and what earlier stages left there."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from ..models.ehr_positions import Positions, make_positions
 from ..models.ehr_tasks import TaskSpec
 from ..models.ehr_vocabulary import VOCABULARY_FILE, EhrVocabulary
 from .case_store import Case, CaseStore
-from .settings import Recipe, Thinning
+from .sampling import by_length, draw, examples_a_step
+from .settings import Loop, Recipe, Thinning
 
 
 @dataclass
@@ -93,6 +94,11 @@ class Workspace:
         self.processor.save_pretrained(str(folder))
         if self.recipe.backbone.name is None:
             copy_description_backbone(self.backbone, folder)
+
+    def schedule(self, cases: list[Case], loop: Loop, steps: int, offset: int = 0) -> list[tuple[Case, int]]:
+        """The cases of a loop in their order, each with the seed of its view. Tasks are drawn equally often."""
+        drawn = draw(cases, steps * examples_a_step(loop), self.recipe.seed + offset, lambda case: case.task)
+        return by_length(drawn, cache(self.store.length), loop.batch_size)
 
     def prompt(self, case: Case) -> list[int]:
         return self.processor.format.prompt(self.dataset.tasks[str(case.task)].question)
