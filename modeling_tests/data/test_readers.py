@@ -169,3 +169,18 @@ def test_physionet(tmp_path):
     valueless = ["Male", "Birth", "Hospital admission", "Medical ICU"]
     assert found == [*((name, None) for name in valueless), ("Serum sodium", 140), ("Mechanical ventilation", None)]
     assert dataset.audit["rows"]["dropped"] == {"no code": 3, "unknown, written as -1": 3}
+
+
+def test_a_plain_table(tmp_path):
+    text = """subject_id,time,code,value,units,description,ward
+        1,2020-01-01 10:00,K,4.1,mmol/L,Potassium,A
+        1,2020-01-01 11:00,K,<2,mmol/L,,A
+        1,2020-01-01 11:00,K2,4,mmol/L,potassium,A
+        1,,SEX,female,,,A"""
+    dataset = prepared(tmp_path, write(tmp_path / "export", {"ward.csv": text}))
+    assert [(found["numeric_value"], found["text_value"]) for found in events(dataset, "K")] == [
+        (pytest.approx(4.1), None),
+        (None, "<2"),
+    ]
+    assert descriptions(dataset) == {"GENDER//F": "Female", "K": "Potassium (K)", "K2": "potassium (K2)"}
+    assert dataset.audit["remarks"]["columns not read (ward)"] == 1

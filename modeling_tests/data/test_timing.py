@@ -151,3 +151,15 @@ def test_the_same_rules_hold_in_a_table_of_events(tmp_path):
         "URINE_TOTAL": "2020-01-03 08:00:00",
         "EYE_COLOR//BLUE": "None",
     }
+
+
+def test_a_few_times_of_day_do_not_turn_dates_into_midnights(tmp_path):
+    rows = [row("measurement", 1, f"2020-01-{day} 00:00", str(day)) for day in range(10, 30)]
+    known = times(from_omop(tmp_path, measurement=[*rows, row("measurement", 1, "2020-02-01 08:00", "timed")]))
+    assert (known["MEASUREMENT//10"], known["MEASUREMENT//timed"]) == ("2020-01-10 23:59:59", "2020-02-01 08:00:00")
+
+
+def test_a_stay_with_no_end_does_not_hide_later_years(tmp_path):
+    billed = [condition(time, time[:4], 32821, None) for time in ("2020-01-02 08:00", "2021-01-02 08:00")]
+    dataset = from_omop(tmp_path, visit_occurrence=[visit(1, "2020-01-01 10:00", None)], condition_occurrence=billed)
+    assert [code for code in times(dataset) if code.startswith("CONDITION")] == ["CONDITION//2021"]

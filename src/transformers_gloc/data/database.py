@@ -19,6 +19,8 @@ _MACROS = r"""
 CREATE TYPE event_type AS ENUM
     ('demographic', 'visit', 'condition', 'measurement', 'drug', 'procedure', 'device', 'observation');
 CREATE MACRO is_midnight(t) AS epoch_us(t) % 86400000000 = 0;
+-- A column whose times are all midnight holds dates. A few rows with a time of day do not change that for the rest.
+CREATE MACRO holds_dates(midnights, times) AS midnights >= 0.9 * times;
 CREATE MACRO day_end(t) AS CAST(CAST(t AS DATE) AS TIMESTAMP) + INTERVAL 86399 SECOND;
 CREATE MACRO span_of(hours) AS to_microseconds(CAST(CAST(hours AS DOUBLE) * 3600e6 AS BIGINT));
 CREATE MACRO plain_id(x) AS regexp_replace(trim(x), '^(-?\d+)\.0+$', '\1');

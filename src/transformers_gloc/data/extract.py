@@ -89,7 +89,7 @@ class Extract:
     def load(self, table: str, files: Sequence[Path], columns: Mapping[str, Kind], required: Collection[str]) -> None:
         """Load a table of patient rows, which the audit accounts for."""
         self.rows_read[table] = self.load_lookup(table, files, columns, required)
-        for column in (column for column, kind in columns.items() if kind is Kind.NUMBER):
+        for column in (key.split("|")[0] for key, kind in columns.items() if kind is Kind.NUMBER):
             self.remark(f"cells of {table}.{column} that are no numbers", f"SELECT count({column}_text) FROM {table}")
 
     def load_lookup(

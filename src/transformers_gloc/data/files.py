@@ -37,7 +37,7 @@ def is_parquet(file: Path) -> bool:
 
 def find_tables(folder: Path, names: Collection[str]) -> dict[str, list[Path]]:
     """The files of each table in `names` that `folder` holds, as one file, numbered files or a folder of parts."""
-    pattern = re.compile(rf"(?:\d\w?_)?({'|'.join(names)})(?:[_.-](?:part[_-]?)?\d+)*")
+    pattern = re.compile(rf"(?:\d\w?_|cdm[_.]|omop[_.])?({'|'.join(names)})(?:[_.-](?:part[_-]?)?\d+)*")
     found: dict[str, list[Path]] = defaultdict(list)
     homes: dict[str, set[Path]] = defaultdict(set)
     for file in walk(folder):

@@ -131,14 +131,16 @@ def _time_visits(db: Database) -> None:
     """A visit's date stands for the end of that day, at both ends, so that a stay keeps its length in days."""
     db.run("""
         CREATE TABLE visits AS
-        WITH stamped AS (
+        WITH habits AS (
+            SELECT holds_dates(count(*) FILTER (is_midnight(start)), count(start)) AS dated_starts,
+                   holds_dates(count(*) FILTER (is_midnight("end")), count("end")) AS dated_ends, count(*) >= 10 AS many
+            FROM source_visits
+        ), stamped AS (
             SELECT subject_id, plain_id(visit) AS visit, start, "end", inpatient, inpatient_if_long, died,
-                   start_day_only OR bool_and(is_midnight(start)) OVER () AND bool_and(is_midnight("end")) OVER ()
-                       IS NOT false AS start_day_only,
-                   end_day_only OR bool_and(is_midnight("end")) OVER () AND (bool_and(is_midnight(start)) OVER ()
-                       OR count("end") OVER () >= 5) AS end_day_only,
+                   start_day_only OR is_midnight(start) AND dated_starts AND (dated_ends OR many) AS start_day_only,
+                   end_day_only OR is_midnight("end") AND dated_ends AND (dated_starts OR many) AS end_day_only,
                    source_table, source_row
-            FROM source_visits JOIN spelled_subjects USING (subject)
+            FROM source_visits JOIN spelled_subjects USING (subject), habits
             UNION ALL
             SELECT subject_id, visit, time, closing.time, true, false, coalesce(closing.died, false), day_only,
                    closing.day_only, source_table, source_row

@@ -41,12 +41,19 @@ def take_census(db: Database) -> None:
     db.run(f"""
         CREATE TABLE tally AS
         SELECT source_table, code, dropped, derived, min(type) AS type, min(family) AS family, count(*) AS row_count,
-               bool_and(is_midnight(time)) AS all_midnight, count(time) = 0 AS never_timed
+               count(time) AS times, count(CASE WHEN is_midnight(time) THEN 1 END) AS midnights
         FROM source_events GROUP BY ALL;
         CREATE TABLE census AS
-        SELECT source_table, code, min(type) AS type, bool_and(never_timed) AS never_timed,
-               coalesce(bool_and(bool_and(all_midnight)) OVER (PARTITION BY source_table, min(family)), false) AS dates
-        FROM tally WHERE dropped IS NULL AND code NOT IN {listed(MILESTONES)} GROUP BY source_table, code
+        WITH by_code AS (
+            SELECT source_table, code, min(type) AS type, min(family) AS family, sum(times) AS times,
+                   sum(midnights) AS midnights
+            FROM tally WHERE dropped IS NULL AND code NOT IN {listed(MILESTONES)} GROUP BY ALL
+        ), by_family AS (
+            SELECT *, sum(midnights) OVER kin AS all_midnights, sum(times) OVER kin AS all_times
+            FROM by_code WINDOW kin AS (PARTITION BY source_table, family)
+        )
+        SELECT source_table, code, type, times = 0 AS never_timed, holds_dates(all_midnights, all_times) AS dates
+        FROM by_family
     """)
 
 
@@ -67,7 +74,7 @@ def known_events(db: Database) -> str:
         WITH dated AS (
             -- Coders give a diagnosis a date, whatever else its table holds, so midnight there is no time of day.
             SELECT e.* REPLACE (
-                       time IS NOT NULL AND (day_only OR dates OR (billed OR diagnosis) AND is_midnight(time))
+                       time IS NOT NULL AND (day_only OR (dates OR billed OR diagnosis) AND is_midnight(time))
                        AS day_only),
                    subject_id, position, code_number, never_timed
             FROM source_events e JOIN numbered_census USING (source_table, code) JOIN placed_subjects USING (subject)

@@ -44,7 +44,7 @@ def recognises(source: Path) -> bool:
 
 
 def read(source: Path, extract: Extract) -> None:
-    renamed = {"time": "time|start", "text_value": "text_value|value"}
+    renamed = {"time": "time|start", "text_value": "text_value|value", "numeric_value|value|valuenum": "numeric_value"}
     read_events(extract, _events(source), {renamed.get(name, name): kind for name, kind in COLUMNS.items()})
     if extract.db.settings.vocabulary is not None:
         omop_vocabulary.load_vocabulary(extract, {})

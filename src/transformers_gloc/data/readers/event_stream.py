@@ -16,9 +16,9 @@ COLUMNS = {
     "subject_id|patient_id": Kind.ID,
     "time": Kind.TIME,
     "code": Kind.CODE,
-    "numeric_value": Kind.NUMBER,
+    "numeric_value|value|valuenum": Kind.NUMBER,
     "text_value": Kind.TEXT,
-    "unit": Kind.TEXT,
+    "unit|units|valueuom": Kind.TEXT,
     "range_low": Kind.NUMBER,
     "range_high": Kind.NUMBER,
     "end": Kind.TIME,
@@ -96,12 +96,13 @@ def read_events(extract: Extract, files: Sequence[Path], columns: Mapping[str, K
     extract.load("events", files, columns, ["subject_id", "time", "code"])
     _store_meanings(extract)
     # Single kinds of events are judged by `family`. Admissions are dates only if the whole table's times are.
-    all_dates = bool(db.value("SELECT bool_and(is_midnight(time)) FROM events"))
+    dates = db.value("SELECT holds_dates(count(*) FILTER (is_midnight(time)), count(time)) FROM events")
     db.run(f"""
         INSERT INTO dictionary SELECT DISTINCT code, description, NULL FROM events WHERE description IS NOT NULL;
         CREATE VIEW understood AS
-        SELECT subject_id AS subject, visit_id AS visit, source_row, time, time_day OR {all_dates} AS day_only,
-               events."end", end_day OR {all_dates} AS end_day_only, events.code AS written, omop_table,
+        SELECT subject_id AS subject, visit_id AS visit, source_row, time, events."end", omop_table,
+               time_day OR {dates} AND is_midnight(time) AS day_only, events.code AS written,
+               end_day OR {dates} AND is_midnight(events."end") AS end_day_only,
                m.* EXCLUDE (key_code, key_table, unit), coalesce(events.unit, m.unit) AS unit, range_low, range_high,
                nullif(coalesce(text_value, numeric_value_text), '___') AS text,
                coalesce(numeric_value, try_cast(text AS DOUBLE)) AS number

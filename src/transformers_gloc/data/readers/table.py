@@ -4,7 +4,8 @@ from pathlib import Path
 
 from ..extract import Extract
 from ..files import table_name, walk, without_copies
-from .event_stream import read_events
+from ..table_files import open_table
+from .event_stream import COLUMNS, read_events
 
 LAYOUT = "one CSV or Parquet file with subject_id, time and code, alone or as events.* in its folder"
 
@@ -24,4 +25,10 @@ def recognises(source: Path) -> bool:
 
 
 def read(source: Path, extract: Extract) -> None:
-    read_events(extract, _files(source))
+    files = _files(source)
+    read_events(extract, files)
+    known = {name for names in COLUMNS for name in names.split("|")}
+    if (header := open_table(files[0], known)) and (
+        others := [name for name in header.names if name not in known and name]
+    ):
+        extract.remarks[f"columns not read ({', '.join(others)})"] = len(others)
