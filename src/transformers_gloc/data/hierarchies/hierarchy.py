@@ -1,7 +1,7 @@
 """One hierarchy over all of a dataset's codes."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -24,10 +24,9 @@ class Hierarchy:
             if row.get("description"):
                 self._titles[code] = row["description"]
             given[code] |= {icd.canonical(parent) for parent in row.get("parent_codes") or () if parent} - {code}
-        self._parents: dict[str, list[str]] = {}
+        self._parents = {code: sorted(parents) for code, parents in given.items() if parents}
         self._ancestors: dict[str, frozenset[str]] = {}
         self._depths: dict[str, int] = {}
-        self._parents |= {code: sorted(parents) for code, parents in given.items() if parents}
         self._break_cycles()
 
     def _break_cycles(self) -> None:
@@ -70,7 +69,7 @@ class Hierarchy:
     def in_order(self, codes: Iterable[str]) -> list[str]:
         return sorted(codes, key=lambda code: (self.depth(code), code))
 
-    def nearest(self, code: str, known: Any) -> list[str]:
+    def nearest(self, code: str, known: Container[str]) -> list[str]:
         """The most specific of `code` and its ancestors that are in `known`."""
         found = [node for node in self.with_ancestors(code) if node in known]
         above = {node for other in found for node in self.with_ancestors(other) if node != other}

@@ -72,7 +72,7 @@ def icd9_codes() -> list[str]:
 
 
 def icd10_equivalents(code: str) -> list[list[str]]:
-    """What an ICD-9-CM code, or else its nearest category, is in ICD-10-CM: one code of each list, the first leading."""
+    """An ICD-9-CM code, or else its nearest category, is one ICD-10-CM code of each list. The first list leads."""
     rest = code.partition("/")[2].replace(".", "")
     while rest and rest not in _gems():
         rest = rest[:-1]

@@ -8,6 +8,7 @@ from scipy import sparse
 from ...data import icd
 from ...data.hierarchies import Ccsr, Hierarchy
 from ...errors import InputError
+from ...evaluation.phenotype_scores import MEANS
 from ...models.code_tree import PREFIX_SYSTEMS, spelling_key
 from .settings import Classes
 from .visits import Visits
@@ -31,8 +32,8 @@ def find_phenotypes(visits: Visits, hierarchy: Hierarchy, settings: Classes) -> 
     classes = [set().union(*map(ccsr.classes, hierarchy.nearest(code, icd_codes))) for code in visits.codes]
     standard = sorted(set().union(*classes))
     for name, codes in settings.cohorts.items():
-        if name in standard:
-            raise InputError(f"The cohort {name} has the name of a CCSR class. Give it another.")
+        if name in (*standard, *MEANS):
+            raise InputError(f"The cohort {name} has the name of a CCSR class or of a mean. Give it another.")
         for number in _at_or_below(codes, visits.codes, hierarchy):
             classes[number].add(name)
 

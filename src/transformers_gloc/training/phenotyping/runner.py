@@ -17,7 +17,7 @@ from rich.console import Console
 from ...errors import InputError
 from ...evaluation.phenotype_report import write_phenotype_report
 from ...evaluation.phenotype_scores import metric_rows, score_classes
-from ...folders import require_ours
+from ...folders import replacing, require_ours
 from .baselines import logistic_regression, look_up
 from .loops import embed_visits
 from .patients import write_patients
@@ -50,7 +50,7 @@ def open_study(source: Path, out: Path, settings: PhenotypeSettings) -> Iterator
 
 def run_pretraining(source: Path, out: Path, settings: PhenotypeSettings) -> None:
     """Pre-train only, into `pretrained/<system>`. `run_phenotyping` with the same settings goes on from there."""
-    with open_study(source, out, settings) as study, _publishing(out) as draft:
+    with open_study(source, out, settings) as study, replacing(out, MARKER) as draft:
         for system in settings.systems:
             console.print(system, style="bold")
             study.pretrained(system).save_pretrained(draft / "pretrained" / system)
@@ -59,7 +59,7 @@ def run_pretraining(source: Path, out: Path, settings: PhenotypeSettings) -> Non
 
 def run_phenotyping(source: Path, out: Path, settings: PhenotypeSettings) -> None:
     """Train each system, score it beside the baselines, and describe the patients with the first."""
-    with open_study(source, out, settings) as study, _publishing(out) as draft:
+    with open_study(source, out, settings) as study, replacing(out, MARKER) as draft:
         visits, phenotypes, shown = study.visits, study.phenotypes, _shown_classes(study)
         held_out = visits.rows("held_out")
         labels, coded = phenotypes.members[visits.patient[held_out]].toarray(), phenotypes.coded[held_out].toarray()
@@ -133,19 +133,6 @@ def _write_results(
         },
         rare_share=settings.results.rare_share,
     )
-
-
-@contextmanager
-def _publishing(out: Path) -> Iterator[Path]:
-    """A folder whose contents replace their namesakes in `out` if the block ends well."""
-    draft = out / "stages" / "draft"
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir()
-    yield draft
-    for item in list(draft.iterdir()):
-        shutil.rmtree(out / item.name, ignore_errors=True)
-        item.replace(out / item.name)
-    draft.rmdir()
 
 
 def _remove_superseded(study: Study) -> None:
