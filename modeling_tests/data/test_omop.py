@@ -123,3 +123,14 @@ def test_a_table_may_be_any_kind_of_file_or_a_folder(tmp_path):
     write_csv(mixed / "old" / "person.csv", [person(1)])
     with pytest.raises(InputError, match="Table person is in both"):
         prepared(tmp_path, mixed)
+
+
+def test_what_an_incomplete_export_lacks_is_said(tmp_path):
+    people = [person(1), person("Total", 23568, 0)]
+    billed = row("condition", 1, TIME, "I10", condition_type_concept_id=32821)
+    dataset = from_omop(tmp_path, person=people, condition_occurrence=[billed])
+    assert dataset.splits()["subject_id"].to_pylist() == [1]
+    assert dataset.audit["remarks"] == {
+        "billed codes that may be known too early, as the source has no visits to time them by": 1,
+        "patients with no event left": 1,
+    }

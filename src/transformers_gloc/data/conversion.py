@@ -51,6 +51,9 @@ def convert(db: Database, source: Path, folder: Path) -> None:
     subjects.identify(db)
     stays.collect_milestones(extract)
     end_of_source = stays.build_stays(extract)
+    if not db.value("SELECT count(*) FROM visits"):
+        billed = "SELECT count(*) FROM source_events WHERE billed AND dropped IS NULL"
+        extract.remark("billed codes that may be known too early, as the source has no visits to time them by", billed)
     split_method = subjects.assign_splits(extract)
     codes = build_codes(db)
     written = write_events(extract, codes, folder)

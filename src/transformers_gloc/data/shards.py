@@ -47,9 +47,11 @@ def write_events(extract: Extract, codes: pa.Table, folder: Path) -> Written:
     names = {"code": codes["code"].combine_chunks(), "source_table": pa.array(extract.tables)}
     written, dealt = Written(np.zeros(len(codes), np.int64)), db.scratch / "dealt.arrow"
     pieces = _deal(extract, subjects["shard"].to_numpy(), dealt, written)
+    recorded = np.zeros(len(subjects), bool)
     with closing(one_ahead(_sorted_shards(extract, dealt, pieces))) as shards:
         for shard in shards:
             positions = shard["position"].to_numpy()
+            recorded[positions] = True
             split = subjects["split"][positions[0]].as_py()
             number = sum(file.parent.name == split for file in written.files)
             written.files.append(folder / "data" / split / f"{number}.parquet")
@@ -60,6 +62,9 @@ def write_events(extract: Extract, codes: pa.Table, folder: Path) -> Written:
             }
             arrays = [columns[name] if name in columns else shard[name] for name in EVENT_SCHEMA.names]
             _write(pa.table(arrays, names=EVENT_SCHEMA.names).cast(EVENT_SCHEMA), positions, written.files[-1])
+    db.store("unrecorded", pa.table({"subject_id": subject_ids[~recorded]}))
+    db.run("DELETE FROM subjects WHERE subject_id IN (FROM unrecorded)")
+    extract.remark("patients with no event left", "SELECT count(*) FROM unrecorded")
     return written
 
 

@@ -99,9 +99,9 @@ def _read_people(files: list[Path], extract: Extract) -> None:
     extract.db.run(f"""
         CREATE TABLE people AS
         SELECT person_id AS subject, source_row,
-               coalesce(birth_datetime,
-                        try(make_date(year_of_birth, coalesce(month_of_birth, 1), coalesce(day_of_birth, 1))),
-                        try(make_date(nullif(year_of_birth, 0), 1, 1))) AS birth,
+               CASE WHEN year_of_birth BETWEEN 1000 AND 9999 THEN year_of_birth END AS year,
+               coalesce(birth_datetime, try(make_date(year, coalesce(month_of_birth, 1), coalesce(day_of_birth, 1))),
+                        make_date(year, 1, 1)) AS birth,
                CASE WHEN gender_concept_id = 8532 THEN '{FEMALE}' WHEN gender_concept_id = 8507 THEN '{MALE}'
                     WHEN lower(gender_source_value) IN ('f', 'female') THEN '{FEMALE}'
                     WHEN lower(gender_source_value) IN ('m', 'male') THEN '{MALE}' END AS sex,
