@@ -4,9 +4,11 @@ import torch
 from torch import nn
 
 from .configuration_gloc_ehr import GlocEhrConfig
+from .modeling_code_graph import CodeGraph
 from .modeling_ehr_layers import EhrBlock
 
 RANK_PIECES = 4
+GRAPH_LAYERS = 2
 
 
 class EhrValueEmbedding(nn.Module):
@@ -25,6 +27,29 @@ class EhrValueEmbedding(nn.Module):
         pieces = torch.stack([-doubled - 1, -doubled, doubled, doubled - 1], dim=-2).clamp(0, 1)
         tables = self.tables(concept_ids).unflatten(-1, (RANK_PIECES, -1))
         return self.projection((tables * (pieces @ self.gates)).sum(-2)) + self.shared(pieces.flatten(-2))
+
+
+class EhrAncestry(nn.Module):
+    """Embeds a concept's path in a code hierarchy with H-BERT's graph attention.
+
+    `paths` is `(concepts, nodes)`: the concept's code and its ancestors, padded with -1.
+    """
+
+    paths: torch.Tensor
+
+    def __init__(self, config: GlocEhrConfig):
+        super().__init__()
+        self.register_buffer("paths", torch.full(config.ehr_path_shape or (), -1))
+        sizes = config.ehr_num_nodes, config.ehr_num_edges, config.ehr_hidden_size
+        self.graph = CodeGraph(*sizes, GRAPH_LAYERS, config.ehr_num_attention_heads)
+
+    def forward(self, concept_ids: torch.Tensor) -> torch.Tensor:
+        # A concept that was added after training has no path, like padding, which is concept 0.
+        concepts, places = concept_ids.where(concept_ids < len(self.paths), 0).unique(return_inverse=True)
+        paths = self.paths[concepts]
+        is_node = (paths >= 0)[..., None]
+        sums = (self.graph(paths.clamp(min=0)) * is_node).sum(1)
+        return nn.functional.embedding(places, sums * is_node.sum(1).clamp(min=1).to(sums.dtype).rsqrt())
 
 
 class EhrEncoder(nn.Module):
@@ -49,6 +74,7 @@ class EhrEncoder(nn.Module):
         self.date_embedding = nn.Embedding(config.ehr_max_date_rank, width)
         self.age_embedding = nn.Linear(1, width, bias=False)
         self.value_embedding = EhrValueEmbedding(config) if config.ehr_num_statistics else None
+        self.ancestry = EhrAncestry(config) if config.ehr_num_nodes else None
         self.dropout = nn.Dropout(config.ehr_dropout)
         self.layers = nn.ModuleList(
             EhrBlock(config, width, width, config.ehr_num_attention_heads, config.ehr_dropout)
@@ -89,6 +115,8 @@ class EhrEncoder(nn.Module):
             + self.date_embedding(ehr_date_ranks.clamp(max=self.date_embedding.num_embeddings - 1))
             + self.age_embedding(ehr_ages[..., None].to(ids.dtype))
         )
+        if self.ancestry is not None:
+            embeddings = embeddings + self.ancestry(ehr_concept_ids)
         if self.value_embedding is None:
             return embeddings
         return embeddings + self.id_embedding(ehr_concept_ids) + self.value_embedding(ehr_concept_ids, ehr_values)

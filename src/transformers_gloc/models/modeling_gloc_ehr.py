@@ -23,6 +23,7 @@ from transformers.models.qwen3.modeling_qwen3 import (
 )
 
 from .configuration_gloc_ehr import GlocEhrConfig
+from .modeling_code_graph import GraphAttention
 from .modeling_ehr_encoder import EhrEncoder, EhrValueEmbedding
 from .modeling_ehr_memory import EhrMemory, EhrResampler, EhrSelector, GatedCrossAttention, Selection
 from .pipeline_gloc_ehr import EhrQuestionAnsweringPipeline
@@ -79,6 +80,8 @@ class GlocEhrPreTrainedModel(Qwen3PreTrainedModel):
                 init.copy_(attention.o_proj.weight, identity)
         elif isinstance(module, EhrSelector):
             init.constant_(module.finding_text, -1)
+        elif isinstance(module, GraphAttention):
+            module.init_weights()
         elif isinstance(module, EhrValueEmbedding):
             init.normal_(module.gates, mean=0.5, std=0.5)
         elif isinstance(module, EhrEncoder):
@@ -108,7 +111,7 @@ class GlocEhrModel(GlocEhrPreTrainedModel, Qwen3Model):
         self.post_init()
 
     def encode_records(
-        self, selection: Selection | None = None, ehr_record_ids: torch.Tensor | None = None, **ehr_inputs: torch.Tensor
+        self, selection: Selection | None = None, /, ehr_record_ids: torch.Tensor | None = None, **ehr_inputs: torch.Tensor
     ) -> EhrMemory:
         """Both memories of a batch of records, from the processor's `ehr_*` tensors.
 
@@ -149,7 +152,7 @@ class GlocEhrModel(GlocEhrPreTrainedModel, Qwen3Model):
         rows being consecutive.
         """
         if ehr_inputs := pop_ehr_inputs(kwargs):
-            ehr_memory = self.encode_records(None, **ehr_inputs)
+            ehr_memory = self.encode_records(**ehr_inputs)
         is_start = cache is None or cache.get_seq_length() == 0
         placeholders = None if input_ids is None else input_ids == self.config.ehr_token_id
         if (is_start and ehr_memory is not None) or (placeholders is not None and placeholders.any()):
@@ -215,7 +218,7 @@ class GlocEhrForCausalLM(GlocEhrPreTrainedModel, Qwen3ForCausalLM):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """`generate`, with each record encoded once before the first token."""
         if ehr_inputs := pop_ehr_inputs(kwargs):
-            kwargs["ehr_memory"] = self.model.encode_records(None, **ehr_inputs)
+            kwargs["ehr_memory"] = self.model.encode_records(**ehr_inputs)
         return super().generate(*args, **kwargs)
 
     def prepare_inputs_for_generation(

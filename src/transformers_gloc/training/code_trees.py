@@ -1,9 +1,16 @@
 """The part of a hierarchy that a model is given."""
 
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
 
-from ..data.hierarchies import Hierarchy
+import torch
+
+from ..data import PreparedDataset
+from ..data.hierarchies import Hierarchy, load_hierarchy
 from ..models.code_tree import CodeTree
+from ..models.ehr_vocabulary import FIRST_CONCEPT_ID, EhrVocabulary
+from ..models.processing_hbert import pad_rows
 
 
 def build_tree(
@@ -31,3 +38,33 @@ def leaves_of(tree: CodeTree, codes: Collection[str]) -> CodeTree:
     number = {node: index for index, node in enumerate(leaves)}
     cut_short = {code: [number[node] for node in tree.fallbacks[code]] for code in codes if code in tree.fallbacks}
     return CodeTree([tree.codes[n] for n in leaves], [tree.titles[n] for n in leaves], [[] for _ in leaves], cut_short)
+
+
+@dataclass
+class Ancestry:
+    """A hierarchy over GLoC-EHR's concepts. `paths` is that of `EhrAncestry`."""
+
+    tree: CodeTree
+    paths: torch.Tensor
+
+    def model_settings(self) -> dict[str, Any]:
+        edges = sum(map(len, self.tree.parents))
+        return {"ehr_num_nodes": len(self.tree), "ehr_num_edges": edges, "ehr_path_shape": list(self.paths.shape)}
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """By their names in `EhrEncoder`."""
+        return {"ancestry.paths": self.paths, "ancestry.graph.edges": self.tree.edges()}
+
+
+def find_ancestry(dataset: PreparedDataset, vocabulary: EhrVocabulary) -> Ancestry | None:
+    """None if no concept's code has a parent."""
+    hierarchy = load_hierarchy(dataset)
+    if not (codes := {concept.code for concept in vocabulary.concepts if hierarchy.parents(concept.code)}):
+        return None
+    tree = build_tree(hierarchy, codes)
+    number = {code: node for node, code in enumerate(tree.codes)}
+    paths = [
+        sorted(tree.with_ancestors([number[concept.code]])) if concept.code in number else []
+        for concept in vocabulary.concepts
+    ]
+    return Ancestry(tree, pad_rows([[]] * FIRST_CONCEPT_ID + paths, -1))

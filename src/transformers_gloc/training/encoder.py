@@ -52,6 +52,8 @@ def pretrain_encoder(workspace: Workspace, folder: Path) -> None:
     settings, seed, vocabulary = workspace.recipe.encoder, workspace.recipe.seed, workspace.vocabulary
     model = EncoderForPretraining(workspace.config(), settings.contrast_weight)
     model.ehr_encoder.load_state_dict(load_file(workspace.folder("descriptions") / DESCRIPTIONS_FILE), strict=False)
+    if workspace.ancestry is not None:
+        model.ehr_encoder.load_state_dict(workspace.ancestry.buffers(), strict=False)
 
     def collate(pairs: list[tuple[Case, int]]) -> dict[str, torch.Tensor]:
         batch = []

@@ -79,6 +79,8 @@ class Encoder(Loop):
     #: Chance that a masked position with a value still shows its bare concept.
     keep_concept: Share = 0
     contrast_weight: NonNegativeFloat = 0.1
+    #: Add each code's ancestors to its embedding, through graph attention, where the data has a hierarchy.
+    hierarchy: bool = False
 
 
 class Warmup(Loop, Thinning):

@@ -18,6 +18,7 @@ from ..models.ehr_tasks import TaskSpec
 from ..models.ehr_vocabulary import VOCABULARY_FILE, EhrVocabulary
 from .case_store import Case, CaseStore
 from .sampling import by_length, draw, examples_a_step
+from .code_trees import Ancestry, find_ancestry
 from .settings import Loop, Recipe, Thinning
 
 
@@ -40,6 +41,10 @@ class Workspace:
     @cached_property
     def vocabulary(self) -> EhrVocabulary:
         return EhrVocabulary.load(self.folder("vocabulary") / VOCABULARY_FILE)
+
+    @cached_property
+    def ancestry(self) -> Ancestry | None:
+        return find_ancestry(self.dataset, self.vocabulary) if self.recipe.encoder.hierarchy else None
 
     @property
     def backbone(self) -> str:
@@ -65,6 +70,7 @@ class Workspace:
         return {
             **self.processor.model_settings(),
             **self.recipe.interface.model_dump(),
+            **(self.ancestry.model_settings() if self.ancestry else {}),
             "ehr_description_size": min(self.recipe.descriptions.size, width),
             "ehr_hidden_size": encoder.hidden_size,
             "ehr_num_hidden_layers": encoder.num_layers,

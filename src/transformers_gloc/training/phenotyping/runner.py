@@ -63,7 +63,8 @@ def run_phenotyping(source: Path, out: Path, settings: PhenotypeSettings) -> Non
         visits, phenotypes, shown = study.visits, study.phenotypes, _shown_classes(study)
         held_out = visits.rows("held_out")
         labels, coded = phenotypes.members[visits.patient[held_out]].toarray(), phenotypes.coded[held_out].toarray()
-        tables, embeddings = {}, None
+        tables: dict[str, np.ndarray] = {}
+        embeddings = None
         for system in dict.fromkeys(settings.systems):
             console.print(system, style="bold")
             model, processor = study.finetuned(system), study.processor(system)
