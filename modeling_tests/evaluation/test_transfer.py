@@ -48,7 +48,7 @@ def test_renumbered_codes_are_matched_by_description(tiny_run, other_hospital, t
     assert (
         same.matched == 0 and coverage.matched > 0.5 and coverage.understood == pytest.approx(same.understood, abs=0.02)
     )
-    assert answers == pytest.approx(expected, abs=0.02)
+    assert answers == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_source_that_the_model_cannot_read_is_refused(tiny_run, other_hospital, tmp_path):
@@ -74,7 +74,9 @@ def test_a_calibrated_copy_keeps_new_codes_and_is_calibrated_there_only(
         return labs
 
     dataset, ask = recoded(other_hospital, tmp_path, one_new_test), load_pipeline(tiny_run.out)
-    at_home = answer_labels(ask, tiny_run.dataset, "mortality", "held_out", ("direct",))[1]
+    _, whole = next(tiny_run.dataset.records())
+    known = [row for row in whole.to_pylist() if row["code"] in {c.code for c in ask.processor.vocabulary.concepts}]
+    before = ask.forward([ask.preprocess({"record": known}, task="mortality")])[0]
     size = len(ask.processor.vocabulary)
     assert adapt(ask, dataset).embedded > 0 and len(ask.processor.vocabulary) > size
     monkeypatch.setattr(calibration, "MIN_CASES_A_CLASS", 2)
@@ -85,8 +87,8 @@ def test_a_calibrated_copy_keeps_new_codes_and_is_calibrated_there_only(
     record = [{"time": "2024-01-01", "code": "LOINC/local", "numeric_value": 9}]
     assert copy(record=record, task="long_stay")["evidence"] == [{"text": "Lactic acid", "events": [0]}]
     assert "long_stay" in adapt(copy, tiny_run.dataset).uncalibrated
-    back = answer_labels(copy, tiny_run.dataset, "mortality", "held_out", ("direct",))[1]
-    assert back["direct"] == pytest.approx(at_home["direct"], abs=0.02)
+    after = copy.forward([copy.preprocess({"record": known}, task="mortality")])[0]
+    assert after.chain == before.chain and after.log_odds == pytest.approx(before.log_odds, abs=1e-4)
 
 
 def test_platt_recovers_a_known_map_and_never_reverses_the_order():

@@ -33,9 +33,13 @@ class Tally:
     def rows(self, resamples: int) -> list[dict[str, Any]]:
         names = ("system", "task", "metric", "value", "low", "high")
         return [
-            dict(zip(names, (*key, *ratio_interval(*zip(*cases, strict=True), resamples)), strict=True))
-            for key, cases in self.cases.items()
+            dict(zip(names, (*key, *_interval(cases, resamples)), strict=True)) for key, cases in self.cases.items()
         ]
+
+
+def _interval(cases: list[tuple[float, float, int]], resamples: int) -> tuple[float | None, ...]:
+    numerators, denominators, subjects = zip(*cases, strict=True)
+    return ratio_interval(numerators, denominators, subjects, resamples)
 
 
 def count_support(bullets: Sequence[str], findings: Sequence[str], others: Sequence[str] | None = None) -> Counts:

@@ -40,7 +40,7 @@ def count_deletions(
         concepts, uncited = concepts_of(query), [finding for finding in query.findings if finding not in cited]
         size = min(len(cited), len(uncited))
         fixed = sorted(query.findings, key=lambda finding: -popularity[concepts[finding]])
-        choices = ([], cited[:size], random.permutation(uncited)[:size].tolist(), fixed[:size])
+        choices: list[list[str]] = [[], cited[:size], random.permutation(uncited)[:size].tolist(), fixed[:size]]
         queries += [_without(ask, query, findings) for findings in choices]
     log_odds = np.reshape([reply.log_odds for reply in ask.forward(queries, explain=False)], (len(replies), 4))
     return [

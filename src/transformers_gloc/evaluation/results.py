@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as ds
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from ..data import PreparedDataset
@@ -75,7 +75,9 @@ def print_results(console: Console, folder: Path) -> None:
     metrics = json.loads((folder / "metrics.json").read_text())
     scores = [row for row in metrics if row["metric"] == "auroc" and " - " not in row["system"]]
     tasks = list(dict.fromkeys(row["task"] for row in scores))
-    table = Table("system", *tasks, title="Held-out AUROC (95% interval)", box=None, title_justify="left")
+    table = Table(
+        Column("system", no_wrap=True), *tasks, title="Held-out AUROC (95% interval)", box=None, title_justify="left"
+    )
     for system in dict.fromkeys(row["system"] for row in scores):
         cells = {row["task"]: _figure(row) for row in scores if row["system"] == system}
         table.add_row(Text(system), *(cells.get(task, "") for task in tasks))

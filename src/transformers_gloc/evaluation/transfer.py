@@ -67,21 +67,16 @@ def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Covera
         name: task if task.site == site else replace(task, is_calibrated=False)
         for name, task in processor.tasks.items()
     }
-    vocabulary, events, new = processor.vocabulary, Counter[str](), []
-    if site == config.trained_at:
-        vocabulary.aliases = {}
-    known, matcher = {concept.code for concept in vocabulary.concepts}, _Matcher(vocabulary)
-    for code, name, kind, units, count, patients in _codes(dataset):
-        twin = None if is_home or code == BIRTH else matcher.twin(code, name, set(units or ()))
-        if twin not in (None, code):
-            vocabulary.aliases[code] = twin
-        elif not is_home:
-            vocabulary.aliases.pop(code, None)
-        if code in vocabulary.aliases or code in known:
-            events["matched" if code in vocabulary.aliases else "known"] += count
+    vocabulary, codes, events, new = processor.vocabulary, _codes(dataset), Counter[str](), []
+    if site == config.trained_at or not is_home:
+        vocabulary.aliases = {} if is_home else _aliases(vocabulary, codes, site)
+    known = {concept.code for concept in vocabulary.concepts}
+    for code, name, kind, _, count, patients in codes:
+        if (read_as := vocabulary.aliases.get(code, code)) in known:
+            events["known" if read_as == code else "matched"] += count
         elif patients >= MIN_PATIENTS and not is_home:
             events["embedded"] += count
-            new.append(Concept(code, " ".join(name.split()), kind))
+            new.append(Concept(read_as, " ".join(name.split()), kind))
         else:
             events["unknown"] += count
 
@@ -112,6 +107,16 @@ def _codes(dataset: PreparedDataset) -> list[tuple]:
                    FROM events JOIN codes USING (code) JOIN splits USING (subject_id)
                    WHERE split_part(code, '//', 1) NOT IN (?, ?) GROUP BY ALL ORDER BY code"""
         return db.execute(query, [DEATH, DISCHARGE]).fetchall()
+
+
+def _aliases(vocabulary: EhrVocabulary, codes: list[tuple], site: str) -> dict[str, str]:
+    """Each code whose description is that of another known code, and each that means something else at this site."""
+    matcher = _Matcher(vocabulary)
+    twins = {code: matcher.twin(code, name, set(units or ())) for code, name, _, units, *_ in codes if code != BIRTH}
+    aliases = {code: twin for code, twin in twins.items() if twin not in (None, code)}
+    # A known code whose description has passed to another one here is a new code, not a reworded one.
+    reused = {code for code in aliases.values() if code in twins and twins[code] is None}
+    return aliases | {code: f"{code}@{site}" for code in reused}  # type: ignore[return-value]
 
 
 class _Matcher:
@@ -160,7 +165,7 @@ def add_concepts(ask: EhrQuestionAnsweringPipeline, concepts: list[Concept]) -> 
     ask.model.config.update(ask.processor.model_settings())
     selector = ask.model.base_model.selector
     selector.finding_text = ask.processor.finding_text(ask.model.config.local_text_tokens).to(ask.model.device)
-    vars(ask).pop("mention_checker", None)
+    ask.__dict__.pop("mention_checker", None)
 
 
 def embed_descriptions(ask: EhrQuestionAnsweringPipeline, texts: list[str]) -> torch.Tensor:

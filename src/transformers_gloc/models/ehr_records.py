@@ -89,7 +89,7 @@ def _as_time(value: Any, name: str) -> np.datetime64:
         raise RecordError(f"`{name}` holds {value!r}. Give a datetime, or text such as '2024-03-01 08:10'.")
     if isinstance(moment, datetime) and moment.tzinfo is not None:
         moment = moment.astimezone(UTC).replace(tzinfo=None)
-    return np.datetime64(moment, "us")
+    return np.array(moment, dtype=TIME)[()]
 
 
 def _as_numbers(values: np.ndarray, name: str) -> np.ndarray:

@@ -30,9 +30,9 @@ class EhrMemory:
     key_values: dict[nn.Module, KeyValues] = field(default_factory=dict)
 
     def __getitem__(self, records: torch.Tensor | list[int] | slice) -> "EhrMemory":
-        tensors = (self.global_states, self.local_states, self.local_mask, self.local_positions, self.selector_logits)
+        tensors = {name: value[records] for name, value in vars(self).items() if name != "key_values"}
         kept = {module: (keys[records], values[records]) for module, (keys, values) in self.key_values.items()}
-        return EhrMemory(*(tensor[records] for tensor in tensors), key_values=kept)  # type: ignore[misc]
+        return EhrMemory(**tensors, key_values=kept)
 
 
 @dataclass

@@ -111,7 +111,11 @@ class GlocEhrModel(GlocEhrPreTrainedModel, Qwen3Model):
         self.post_init()
 
     def encode_records(
-        self, selection: Selection | None = None, /, ehr_record_ids: torch.Tensor | None = None, **ehr_inputs: torch.Tensor
+        self,
+        selection: Selection | None = None,
+        /,
+        ehr_record_ids: torch.Tensor | None = None,
+        **ehr_inputs: torch.Tensor,
     ) -> EhrMemory:
         """Both memories of a batch of records, from the processor's `ehr_*` tensors.
 

@@ -20,7 +20,7 @@ direct:
   {train: [backbone, resampler, global_attention, local_attention], soft_targets: 0.9,
    epochs: 6, max_steps: 800, batch_size: 64, learning_rate: 1.0e-3, event_dropout: 0.4, position_dropout: 0.1}
 rationales: {examples: 20000, epochs: 3, tuning_examples: 512, shortlist: 8, event_dropout: 0.4, position_dropout: 0.1}
-sft: {epochs: 3, max_steps: 2000, learning_rate: 2.0e-3, answer_weight: 2, replay_weight: 2, citation_weight: 1}
+sft: {epochs: 3, max_steps: 1600, learning_rate: 2.0e-3, answer_weight: 2, replay_weight: 2, citation_weight: 1}
 grpo:
   {epochs: 0.5, max_steps: 150, batch_size: 16, learning_rate: 1.0e-4, max_completion_tokens: 96,
    evidence_weight: 6, unsupported_penalty: 1.5, attribution_share: 0.5, event_dropout: 0.4, position_dropout: 0.1}

@@ -57,7 +57,7 @@ def macro_auroc(prediction: EvalPrediction) -> dict[str, float]:
 
 
 def prevalence(cases: list[Case]) -> float:
-    return float(np.mean([case.label for case in cases]))
+    return sum(bool(case.label) for case in cases) / len(cases)
 
 
 def train_on_labels(
