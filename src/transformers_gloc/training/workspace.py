@@ -17,8 +17,8 @@ from ..models.ehr_positions import Positions, make_positions
 from ..models.ehr_tasks import TaskSpec
 from ..models.ehr_vocabulary import VOCABULARY_FILE, EhrVocabulary
 from .case_store import Case, CaseStore
-from .sampling import by_length, draw, examples_a_step
 from .code_trees import Ancestry, find_ancestry
+from .sampling import by_length, draw, examples_a_step
 from .settings import Loop, Recipe, Thinning
 
 
