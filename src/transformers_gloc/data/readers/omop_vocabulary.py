@@ -65,12 +65,14 @@ def load_vocabulary(extract: Extract, tables: Mapping[str, list[Path]]) -> None:
     db.run("""
         CREATE TABLE repeated_concepts AS
         SELECT concept_id, min(source_row) AS first_row FROM concept GROUP BY ALL HAVING count(*) > 1;
+        DELETE FROM common_concepts
+        WHERE concept_id IN (SELECT concept_id FROM concept SEMI JOIN common_concepts USING (concept_id));
         CREATE VIEW concepts AS
         SELECT concept_id, coalesce(vocabulary_id || '/' || concept_code, 'OMOP/' || concept_id) AS code,
                concept_name AS name, vocabulary_id AS vocabulary, concept_code
         FROM concept LEFT JOIN repeated_concepts USING (concept_id)
         WHERE concept_id <> 0 AND source_row = coalesce(first_row, source_row)
-        UNION ALL BY NAME FROM common_concepts ANTI JOIN concept USING (concept_id)
+        UNION ALL BY NAME FROM common_concepts
     """)
     extract.remark("concepts listed twice", "SELECT count(*) FROM repeated_concepts")
 
@@ -100,13 +102,19 @@ def name_rows(extract: Extract, table: str, prefix: str, icd_systems: tuple[str,
     """
     db = extract.db
     db.run(f"""
+        CREATE OR REPLACE TABLE used_keys AS
+        SELECT DISTINCT coalesce(concept_id, 0) AS key_concept, coalesce(source_concept_id, 0) AS key_source,
+               coalesce(source_value, '') AS key_value
+        FROM {table};
+        -- Athena's table has millions of rows, too many to be the lookup side of a join.
+        CREATE OR REPLACE TABLE used_concepts AS
+        FROM concepts WHERE concept_id IN (SELECT key_concept FROM used_keys UNION SELECT key_source FROM used_keys);
         CREATE TABLE {table}_keys AS
         SELECT k.*, coalesce(s.code, o.code) AS known_code, if(s.code IS NULL, o.name, s.name) AS name,
                concat(s.vocabulary, o.vocabulary) ILIKE '%drg%' AS is_drg,
                o.vocabulary IN {listed(icd.DIAGNOSIS_SYSTEMS)} AS is_icd
-        FROM (SELECT DISTINCT coalesce(concept_id, 0) AS key_concept, coalesce(source_concept_id, 0) AS key_source,
-                     coalesce(source_value, '') AS key_value FROM {table}) k
-        LEFT JOIN concepts s ON s.concept_id = key_concept LEFT JOIN concepts o ON o.concept_id = key_source
+        FROM used_keys k
+        LEFT JOIN used_concepts s ON s.concept_id = key_concept LEFT JOIN used_concepts o ON o.concept_id = key_source
     """)
     unnamed = f"SELECT DISTINCT key_value, key_source FROM {table}_keys WHERE known_code IS NULL AND key_value <> ''"
     db.store("icd_codes", _icd_codes(db.rows(unnamed) if icd_systems else [], icd_systems))
