@@ -1,8 +1,12 @@
 """`prepare` as a whole: valid MEDS, the same every time, and all or nothing."""
 
+import gzip
 import json
+import os
+import signal
 import subprocess
 import sys
+import threading
 
 import meds
 import pyarrow.parquet as pq
@@ -149,3 +153,42 @@ def test_settings_load_nothing_heavy():
         "import sys; from transformers_gloc.data import DataSettings; print({'duckdb', 'pyarrow'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+# Buffers are made small, so that a small input already fills them.
+PEAK_MEMORY = """
+import re, sys
+from transformers_gloc.data import prepare, shards, table_files
+table_files._BLOCK_BYTES = 1 << 18
+shards._DEAL_ROWS = shards._SHARD_ROWS = 1 << 16
+prepare(*sys.argv[1:])
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_ten_times_the_rows_take_about_the_same_memory(tmp_path):
+    rows = "".join(f"{n % 500},2020-01-01 10:{n % 60:02}:00,LAB//{n % 70},{n}\n" for n in range(200_000))
+    header, block = gzip.compress(b"subject_id,time,code,numeric_value\n"), gzip.compress(rows.encode(), 1)
+    peaks = []
+    for copies in (1, 10):
+        (tmp_path / "events.csv.gz").write_bytes(header + block * copies)
+        command = [sys.executable, "-c", PEAK_MEMORY, tmp_path / "events.csv.gz", tmp_path / "out"]
+        peaks.append(int(subprocess.check_output(command)))
+    assert PreparedDataset(tmp_path / "out").audit["events"] == 2_000_000
+    assert peaks[1] < 1.5 * peaks[0]
+
+
+def test_ctrl_c_inside_a_query_is_a_keyboard_interrupt(tmp_path, table, monkeypatch):
+    def interrupted(db, *_):
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        db.run("SELECT max(md5(CAST(range AS VARCHAR))) FROM range(10000000000)")
+
+    monkeypatch.setattr(conversion, "find_giveaways", interrupted)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            prepare(table, tmp_path / "out")
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert [entry.name for entry in tmp_path.iterdir()] == ["source"]

@@ -62,6 +62,7 @@ class Database:
                 "memory_limit": f"{int(settings.memory_gb * _BUFFER_SHARE * 1000)}MB",
                 "threads": min(cores, int(settings.memory_gb / _GB_PER_THREAD)),
                 "temp_directory": str(scratch / "spill"),
+                "enable_external_file_cache": False,  # The system caches the files without using our memory.
                 "autoinstall_known_extensions": False,
             }
         )

@@ -53,7 +53,7 @@ def prepare(source: Path | str, out: Path | str, settings: DataSettings | None =
     except (OSError, duckdb.IOException) as error:
         raise InputError(f"{out} could not be written: {error}") from error
     except RuntimeError as error:
-        if isinstance(error.__cause__, KeyboardInterrupt):  # As DuckDB reports Ctrl-C.
+        if str(error) == "Query interrupted":  # As DuckDB reports Ctrl-C.
             raise KeyboardInterrupt from None
         raise
     return PreparedDataset(out)

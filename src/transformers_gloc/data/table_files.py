@@ -19,7 +19,7 @@ NULLS = ("", "NULL", "null", "\\N", "<NA>", "#N/A")
 _SEPARATORS = ",\t;|"
 _HEAD_BYTES = 1 << 16
 _HEAD_LINES = 50
-_BLOCK_BYTES = 1 << 23
+_BLOCK_BYTES = 1 << 22
 _PARQUET_ROWS = 1 << 16
 
 
@@ -37,7 +37,7 @@ def reading(file: Path) -> Iterator[None]:
         if "invalid UTF8" in str(error):
             raise InputError(f"{file} is not UTF-8 text. Save it as CSV in UTF-8, or as Parquet.") from error
         if "straddl" in str(error):
-            raise InputError(f"{file} has a row of over 8 MB. Is a quotation mark left open?") from error
+            raise InputError(f"{file} has a row of over 4 MB. Is a quotation mark left open?") from error
         raise InputError(f"{file} cannot be read: {error}") from error
 
 

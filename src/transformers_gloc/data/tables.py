@@ -54,7 +54,7 @@ def load(
     staged = db.scratch / f"{uuid4().hex}.parquet"
     stored = [(part, sql_type) for column, kind in present.items() for part, sql_type in kind.columns(column).items()]
     try:
-        _stage(staged, stored, _batches(parts, kinds, standard, typed=True))
+        filled = _stage(staged, stored, _batches(parts, kinds, standard, typed=True))
     except UnusualSpelling:
         text = staged.with_suffix(".text")
         _stage(text, [(column, "VARCHAR") for column in present], _batches(parts, kinds, as_text, typed=False))
@@ -66,8 +66,9 @@ def load(
         ]
         db.run(f"COPY (SELECT {', '.join(values)} FROM as_text) TO {quote(staged)} (FORMAT parquet)")
         text.unlink()
+        filled = {part for part, _ in stored}
 
-    filled = _filled(staged)
+    # Queries get a constant for an empty column, and skip its work.
     selected = [
         identifier(part) if part in filled else f"CAST(NULL AS {sql_type}) AS {identifier(part)}"
         for column, kind in kinds.items()
@@ -79,16 +80,6 @@ def load(
 
 def _numbered(columns: str, file: Path) -> str:
     return f"SELECT {columns}, file_row_number + 1 AS source_row FROM {parquet(file)}"
-
-
-def _filled(file: Path) -> set[str]:
-    """The columns that hold a value. Queries get a constant for each of the others, and skip its work."""
-    metadata = pq.read_metadata(file)
-    groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-    chunks = [(group.column(number), group.num_rows) for group in groups for number in range(group.num_columns)]
-    return {
-        chunk.path_in_schema for chunk, rows in chunks if not chunk.statistics or chunk.statistics.null_count < rows
-    }
 
 
 def _require(file: TableFile, named: Collection[str], required: Collection[str]) -> None:
@@ -121,10 +112,14 @@ def _batches(
                 raise
 
 
-def _stage(file: Path, columns: Sequence[tuple[str, str]], batches: Iterator[dict[str, pa.Array]]) -> None:
+def _stage(file: Path, columns: Sequence[tuple[str, str]], batches: Iterator[dict[str, pa.Array]]) -> set[str]:
+    """Write `batches` to `file`, and return the names of the columns that are not empty."""
+    filled: set[str] = set()
     schema = pa.schema([(_ROWS, pa.bool_()), *((name, _ARROW_TYPES[sql_type]) for name, sql_type in columns)])
     text = [name for name, sql_type in columns if sql_type == "VARCHAR"]
-    with pq.ParquetWriter(file, schema, use_dictionary=text, store_schema=False) as writer:
+    with pq.ParquetWriter(file, schema, use_dictionary=text, store_schema=False, write_statistics=False) as writer:
         for batch in batches:
             arrays = [batch[f.name] if f.name in batch else pa.nulls(len(batch[_ROWS]), f.type) for f in schema]
             writer.write_batch(pa.record_batch(arrays, schema=schema))
+            filled.update(batch)
+    return filled
