@@ -171,3 +171,14 @@ def test_prediction_points_include_open_and_short_stays_but_not_the_dead(hospita
 def test_at_a_time_the_patients_in_hospital_are_asked(hospital):
     points = asked(hospital, hospital.tasks["mortality"], at("2020-12-25 08:00"))
     assert points == [(OPEN, "2020-12-25 08:00:00"), (LAST, "2020-12-25 08:00:00")]
+
+
+@pytest.mark.parametrize("others", [[], stay(2, "1995-01-01 10:00", "1995-01-05 10:00")])
+def test_a_lone_patient_in_hospital_now_is_asked(tmp_path, others):
+    rows = [
+        event(1, "1990-01-01 10:00", "ICD9CM/4019"),
+        event(1, "2024-03-01 08:00", "HOSPITAL_ADMISSION"),
+        event(1, "2024-03-02 09:00", "LAB//lactate", 6),
+    ]
+    points = asked(from_table(tmp_path, rows + others), Task("mortality", "?", "admission", 24))
+    assert (1, "2024-03-02 08:00:00") in points

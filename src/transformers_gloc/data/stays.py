@@ -99,7 +99,7 @@ def find_end_of_source(extract: Extract) -> datetime:
     end, later = days[0][0], set()
     for (moment, subjects), (before, _) in zip(days, days[1:], strict=False):
         later.update(subjects)
-        if len(later) > few:
+        if len(later) > few or len(later) == patients:
             break
         if moment - before > gap:
             end = before
@@ -188,15 +188,19 @@ def _describe_stays(db: Database, end_of_source: datetime) -> None:
                    min(time) FILTER (code = '{DEATH}') AS death_from,
                    min(if(day_only, day_end(time), time)) FILTER (code = '{DEATH}') AS recorded_death
             FROM milestones WHERE dropped IS NULL GROUP BY subject_id
+        ), last_seen AS (
+            SELECT subject_id, max(time) AS last_seen FROM activity JOIN spelled_subjects USING (subject) GROUP BY ALL
         ), judged AS (
             SELECT *, lead(start) OVER later AS next_start, lead(opens) OVER later AS next_opens,
                    coalesce(recorded_death, min("end") FILTER (flagged) OVER (PARTITION BY subject_id)) AS death,
                    flagged OR coalesce(recorded_death >= opens AND death_from <= "end", false) AS died
-            FROM merged LEFT JOIN lives USING (subject_id) WINDOW later AS (PARTITION BY subject_id ORDER BY stay)
+            FROM merged LEFT JOIN lives USING (subject_id) LEFT JOIN last_seen USING (subject_id)
+            WINDOW later AS (PARTITION BY subject_id ORDER BY stay)
         )
         SELECT *, coalesce(death < opens, false) AS after_death,
                -- The last moment at which the patient is known to be alive and in hospital.
                least(death - INTERVAL 1 MICROSECOND, CASE WHEN reversed THEN start ELSE coalesce("end",
-                   least(next_start - INTERVAL 1 MICROSECOND, TIMESTAMP '{end_of_source}')) END) AS until
+                   least(next_start - INTERVAL 1 MICROSECOND,
+                         if(start > '{end_of_source}', last_seen, TIMESTAMP '{end_of_source}'))) END) AS until
         FROM judged
     """)
