@@ -100,7 +100,7 @@ def test_stays_are_pooled_apart_and_the_earlier_can_be_left_out(processor):
     earlier = [event(-99, "HOSPITAL_ADMISSION"), event(-98, "LACTATE", 9), event(-50, "HOSPITAL_DISCHARGE")]
     record = [*earlier, event(0, "HOSPITAL_ADMISSION"), event(1, "LACTATE", 2), {"time": None, "code": "GOUT"}]
     current = {"Gout": [5], "Lactate, typical for the cohort": [4]}
-    assert findings(processor, record) == current | {"Lactate, very high for the cohort": [1]}
+    assert findings(processor, record) == current | {"Lactate, very high for the cohort, recorded earlier": [1]}
     assert findings(tiny.processor(current_stay_only=True), record) == current
 
 

@@ -169,7 +169,7 @@ def add_concepts(ask: EhrQuestionAnsweringPipeline, concepts: list[Concept]) -> 
 
 
 def embed_descriptions(ask: EhrQuestionAnsweringPipeline, texts: list[str]) -> torch.Tensor:
-    """Rows like those of the checkpoint's table: from the backbone as it was before training, and the saved whitening."""
+    """Rows like those of the checkpoint's table: from the backbone before training, and the saved whitening."""
     name, encoder = ask.model.config.description_backbone, ask.model.base_model.ehr_encoder
     source, folder = (name, "") if name else (ask.model.name_or_path, BACKBONE_FOLDER)
     try:

@@ -12,6 +12,8 @@ MIDDLE_LEVEL, FALLING, RISING = 2, 5, 6
 CHANGE = STATISTICS.index("change")
 #: A change is a trend in the outer tenths of the concept's changes.
 TREND_RANK = 0.8
+#: Ends a finding from before the latest stay, so that no one reads it as the patient's present state.
+EARLIER = ", recorded earlier"
 
 
 @dataclass
@@ -40,9 +42,9 @@ class Positions:
     def findings(self, vocabulary: EhrVocabulary) -> dict[str, list[int]]:
         """The citable findings, each with the positions that it describes."""
         found: dict[str, list[int]] = {}
-        for position, token in enumerate(self.token_ids.tolist()):
+        for position, (token, stay) in enumerate(zip(self.token_ids.tolist(), self.stays.tolist(), strict=True)):
             if vocabulary.is_citable[token]:
-                found.setdefault(vocabulary.findings[token], []).append(position)
+                found.setdefault(vocabulary.findings[token] + (EARLIER if stay else ""), []).append(position)
         return found
 
     def record_rows(self, positions: list[int]) -> list[int]:

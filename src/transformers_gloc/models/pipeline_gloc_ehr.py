@@ -13,7 +13,7 @@ from transformers import LogitsProcessorList, Pipeline, TemperatureLogitsWarper,
 
 from .answer_scoring import answer_log_odds, log_odds_without
 from .ehr_events import Cut
-from .ehr_positions import Positions, pad_positions
+from .ehr_positions import EARLIER, Positions, pad_positions
 from .ehr_records import RecordError
 from .ehr_tasks import TaskSpec
 from .evidence_matching import MentionChecker, match_bullets
@@ -166,8 +166,8 @@ class EhrQuestionAnsweringPipeline(Pipeline):
 
     def supported_sentences(self, chain: Chain) -> list[str]:
         """The sentences of the reasoning that name no finding beyond the evidence."""
-        sentences = split_sentences(chain.reasoning)
-        return [text for text in sentences if not self.mention_checker.unsupported(text, chain.bullets)]
+        sentences, cited = split_sentences(chain.reasoning), [bullet.removesuffix(EARLIER) for bullet in chain.bullets]
+        return [text for text in sentences if not self.mention_checker.unsupported(text, cited)]
 
     @cached_property
     def mention_checker(self) -> MentionChecker:

@@ -5,11 +5,12 @@ vocabulary: {pool_events: true}
 descriptions: {shrinkage: 0.1}
 encoder: {keep_concept: 0.8}
 warmup: {epochs: 3, batch_size: 64, learning_rate: 1.0e-4, event_dropout: 0.4, position_dropout: 0.1, statistic_dropout: 0.2}
+interface: {local_text_tokens: 16}
 global_alignment: {compose_courses: true}
 local_alignment: {compose_courses: true}
 direct: {soft_targets: 0.5, event_dropout: 0.4, position_dropout: 0.1}
 single_task: {enabled: false}
 rationales: {teacher: attribution, model: null, examples: 50000, epochs: 3, event_dropout: 0.4, position_dropout: 0.1}
 sft: {start_from: direct, replay_weight: 1, citation_weight: 1, epochs: 2, learning_rate: 2.0e-5}
-grpo: {containment: false, replay_weight: 1, attribution_share: 0.5, evidence_weight: 2, max_steps: 1000, max_completion_tokens: 384}
+grpo: {containment: false, replay_weight: 1, attribution_share: 0.5, evidence_weight: 6, unsupported_penalty: 1.5, max_steps: 1000, max_completion_tokens: 384}
 calibration: {enabled: true}

@@ -14,6 +14,7 @@ from transformers import (
 )
 
 from ..errors import InputError
+from ..models.ehr_positions import EARLIER
 from ..models.response_format import NO, PLACEHOLDER, TAGS, YES, ResponseFormat, pad_left
 from .hospital_course import CONCEPT_PROMPT, COURSE_PROMPT, compose_course
 from .loop import fit, make_arguments
@@ -93,7 +94,7 @@ def train_tokenizer(texts: list[str], vocab_size: int, min_frequency: int = 2) -
         show_progress=False,
     )
     tokenizer.train_from_iterator(texts, trainer)
-    tokenizer.add_tokens([*TAGS, *PHRASES])
+    tokenizer.add_tokens([*TAGS, *PHRASES, EARLIER])
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=PAD, eos_token=END)
 
 
