@@ -12,7 +12,7 @@ from ..models.pipeline_gloc_ehr import MAX_CHAIN_TOKENS, Query, Reply
 from .asking import Point, ask_in_batches, batch_size
 from .evidence import Tally, count_evidence
 from .interventions import bullets_of, bullets_only_log_odds, concepts_of, count_deletions, count_slot_masking, probes
-from .metrics import score_predictions
+from .metrics import metric_row, score_predictions
 from .predictions import Predictions, prediction_table
 
 
@@ -105,7 +105,7 @@ def _over_chains(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         if is_chain and row["metric"] == "sample_auroc" and row["value"] is not None:
             scores[row["task"]].append(row["value"])
     return [
-        {"system": "free_chains", "task": task, "metric": metric, "value": value(runs), "low": None, "high": None}
+        metric_row("free_chains", task, metric, value(runs))
         for task, runs in scores.items()
         if len(runs) > 1
         for metric, value in (("sample_auroc", statistics.mean), ("sample_auroc_sd", statistics.stdev))

@@ -10,7 +10,7 @@ from ..models import EhrQuestionAnsweringPipeline
 from .analysis import EvidenceAnalysis
 from .calibration import MIN_CASES_A_CLASS, MODES, calibrate_task
 from .predictions import Predictions
-from .results import predict_held_out, write_results
+from .results import model_rows, predict_held_out, write_results
 from .transfer import BACKBONE_FOLDER, Coverage, copy_description_backbone
 
 RESULTS_MARKER, MODEL_MARKER = ".gloc-evaluation", ".gloc-calibrated"
@@ -41,12 +41,7 @@ def evaluate_model(
         predict_held_out(ask, dataset, task, {mode: mode for mode in MODES[: 1 if direct_only else 2]}, predictions)
         if evidence_cases and not direct_only:
             analysis.add_task(dataset, task, evidence_cases, interventions=True, chains=chains)
-    facts = [("all", "events_understood", coverage.understood)]
-    facts += [(task, "calibrated", float(task not in coverage.uncalibrated)) for task in tasks]
-    rows = [
-        {"system": "model", "task": task, "metric": metric, "value": value, "low": None, "high": None}
-        for task, metric, value in facts
-    ]
+    rows = model_rows(ask, tasks, coverage.understood)
     write_results(folder, dataset, predictions, rows + analysis.rows(RESAMPLES), {}, RESAMPLES)
 
 

@@ -8,11 +8,10 @@ from ..models import EhrQuestionAnsweringPipeline
 from ..models.evidence_matching import match_bullets
 from ..models.pipeline_gloc_ehr import Reply, split_sentences
 from .asking import Point
-from .metrics import ratio_interval
+from .metrics import POOLED, metric_row, ratio_interval
 
 #: The token F1 from which a bullet counts as supported, by the name of its figure.
 THRESHOLDS = {"distinct_findings": 0.6, "distinct_findings_at_0.85": 0.85, "distinct_findings_at_1": 1.0}
-POOLED = "all"
 
 #: One case's numerator and denominator of each figure.
 Counts = dict[str, tuple[float, float]]
@@ -31,15 +30,11 @@ class Tally:
                     self.cases[system, scope, metric].append((numerator, denominator, point.subject_id))
 
     def rows(self, resamples: int) -> list[dict[str, Any]]:
-        names = ("system", "task", "metric", "value", "low", "high")
-        return [
-            dict(zip(names, (*key, *_interval(cases, resamples)), strict=True)) for key, cases in self.cases.items()
-        ]
-
-
-def _interval(cases: list[tuple[float, float, int]], resamples: int) -> tuple[float | None, ...]:
-    numerators, denominators, subjects = zip(*cases, strict=True)
-    return ratio_interval(numerators, denominators, subjects, resamples)
+        rows = []
+        for key, cases in self.cases.items():
+            numerators, denominators, subjects = zip(*cases, strict=True)
+            rows.append(metric_row(*key, *ratio_interval(numerators, denominators, subjects, resamples)))
+        return rows
 
 
 def count_support(bullets: Sequence[str], findings: Sequence[str], others: Sequence[str] | None = None) -> Counts:

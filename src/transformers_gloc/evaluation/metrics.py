@@ -16,6 +16,8 @@ from ..errors import InputError
 
 METRICS = ("auroc", "auprc", "brier", "calibration_error")
 CALIBRATION_BINS = 10
+#: The task of a figure that is taken over the cases of all tasks together.
+POOLED = "all"
 _WEIGHTS_AT_ONCE = 200_000
 
 
@@ -161,13 +163,17 @@ def score_predictions(predictions: dict[str, dict[str, pa.Table]], resamples: in
         if tasks:
             values["macro"], counts["macro"] = np.mean(list(values.values()), axis=0), sum(counts.values())
         for task in values:
-            rows += [_row(system, task, metric, *_interval(values[task][:, at])) for at, metric in enumerate(METRICS)]
-            rows.append(_row(system, task, "cases", counts[task], None, None))
+            rows += [
+                metric_row(system, task, metric, *_interval(values[task][:, at])) for at, metric in enumerate(METRICS)
+            ]
+            rows.append(metric_row(system, task, "cases", counts[task]))
     return rows
 
 
-def _row(*values: Any) -> dict:
-    return dict(zip(("system", "task", "metric", "value", "low", "high"), values, strict=True))
+def metric_row(
+    system: str, task: str, metric: str, value: float | None, low: float | None = None, high: float | None = None
+) -> dict[str, Any]:
+    return {"system": system, "task": task, "metric": metric, "value": value, "low": low, "high": high}
 
 
 def ratio_interval(

@@ -7,11 +7,12 @@ from pathlib import Path
 import pyarrow as pa
 
 from . import plots, subgroups
-from .metrics import METRICS, Cases
+from .metrics import METRICS, POOLED, Cases
 from .templates import write_page
 from .wording import figure, readable
 
 _FEATURED = ("direct", "reasoning", "lightgbm_counts", "lightgbm_summaries")
+_SUPPORT = ("unsupported_share", "distinct_findings", "own_minus_other_support")
 
 
 def write_report(
@@ -54,9 +55,11 @@ def write_report(
         results=results,
         differences=differences,
         others=others,
-        other_tasks=list(
-            dict.fromkeys(task for by_system in others.values() for r in by_system.values() for task in r)
-        ),
+        pooled={
+            metric: {system: rows[POOLED] for system, rows in systems.items() if POOLED in rows}
+            for metric, systems in others.items()
+        },
+        support_metrics=_SUPPORT,
         overall=overall,
         headline={system: row for system, row in aurocs.get(overall, {}).items() if system in featured},
         interval_plot=plots.interval_plot(aurocs) if aurocs else None,

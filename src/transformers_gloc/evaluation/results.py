@@ -1,6 +1,7 @@
 """A model's results on a held-out split: predictions, metrics.json, report.html and a table for the terminal."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..data import PreparedDataset
 from ..models import EhrQuestionAnsweringPipeline
 from ..models.ehr_vocabulary import BIRTH
 from .asking import answer_labels
-from .metrics import score_predictions
+from .metrics import POOLED, metric_row, score_predictions
 from .predictions import Predictions, prediction_table, write_predictions
 from .report import write_report
 
@@ -31,6 +32,13 @@ def predict_held_out(
     for mode, system in systems.items():
         probabilities = [ask.processor.tasks[task].probability(value, mode) for value in log_odds[mode]]
         into.setdefault(system, {})[task] = prediction_table(points, probabilities)
+
+
+def model_rows(ask: EhrQuestionAnsweringPipeline, tasks: Iterable[str], understood: float | None = None) -> Rows:
+    """Whether each task is calibrated for this source, and the share of its events that the model understood."""
+    facts = [(task, "calibrated", float(ask.processor.tasks[task].is_calibrated)) for task in tasks]
+    facts += [] if understood is None else [(POOLED, "events_understood", understood)]
+    return [metric_row("model", *fact) for fact in facts]
 
 
 def write_results(
@@ -82,7 +90,7 @@ def print_results(console: Console, folder: Path) -> None:
         cells = {row["task"]: _figure(row) for row in scores if row["system"] == system}
         table.add_row(Text(system), *(cells.get(task, "") for task in tasks))
     console.print(table)
-    shares = {row["system"]: row for row in metrics if (row["metric"], row["task"]) == ("unsupported_share", "all")}
+    shares = {row["system"]: row for row in metrics if (row["metric"], row["task"]) == ("unsupported_share", POOLED)}
     names = {"sft_free": "free, after SFT", "reasoning_free": "free, after GRPO", "reasoning": "grounded"}
     for system, name in names.items():
         if system in shares:

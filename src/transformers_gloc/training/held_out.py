@@ -7,7 +7,7 @@ from ..evaluation.analysis import EvidenceAnalysis
 from ..evaluation.asking import load_pipeline
 from ..evaluation.calibration import calibrate_task
 from ..evaluation.predictions import Predictions, read_predictions
-from ..evaluation.results import predict_held_out, write_results
+from ..evaluation.results import model_rows, predict_held_out, write_results
 from .loop import HISTORY_FILE
 from .workspace import Workspace
 
@@ -37,4 +37,11 @@ def evaluate_run(workspace: Workspace, folder: Path) -> None:
         if ".partial" not in file.relative_to(stages).parts[0]
     }
     predictions |= read_predictions(workspace.folder("baselines"))
-    write_results(folder, dataset, predictions, analysis.rows(settings.resamples), curves, settings.resamples)
+    write_results(
+        folder,
+        dataset,
+        predictions,
+        model_rows(ask, dataset.tasks) + analysis.rows(settings.resamples),
+        curves,
+        settings.resamples,
+    )
