@@ -181,8 +181,9 @@ def test_ten_times_the_rows_take_about_the_same_memory(tmp_path):
 
 def test_ctrl_c_inside_a_query_is_a_keyboard_interrupt(tmp_path, table, monkeypatch):
     def interrupted(db, *_):
+        db.run("SET threads = 1")  # With more, DuckDB may notice the signal only when the query has ended.
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-        db.run("SELECT max(md5(CAST(range AS VARCHAR))) FROM range(10000000000)")
+        db.run("SELECT max(md5(CAST(range AS VARCHAR))) FROM range(50000000)")
 
     monkeypatch.setattr(conversion, "find_giveaways", interrupted)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.

@@ -24,7 +24,7 @@ def read(path, content=None, columns=COLUMNS, selected="subject_id, time, code, 
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
     db = Database(path.parent, DataSettings(**settings))
-    with closing(db.connection):
+    with closing(db):
         load(db, "found", [path], columns, list(columns)[:2])
         return db.rows(f"SELECT {selected} FROM found")
 

@@ -68,6 +68,10 @@ class Database:
         )
         self.run(f"SET TimeZone = 'UTC'; SET enable_progress_bar = false; {_MACROS}")
 
+    def close(self) -> None:
+        self.connection.interrupt()  # After Ctrl-C a query may run on in DuckDB's threads.
+        self.connection.close()
+
     def run(self, sql: str) -> None:
         self.connection.execute(sql)
 

@@ -37,7 +37,7 @@ def prepare(source: Path | str, out: Path | str, settings: DataSettings | None =
     try:
         with _scratch_beside(out) as scratch:
             db, draft = Database(scratch, settings), scratch / "dataset"
-            with closing(db.connection):
+            with closing(db):
                 if is_prepared(source):
                     extend(db, PreparedDataset(source), draft)
                 else:
