@@ -145,6 +145,7 @@ def test_calibrated_only_at_the_trained_point_and_on_a_record_that_it_can_read(a
 def test_questions(ask):
     record = {"record": tiny.record(), "prediction_time": tiny.CUT, "explain": False}
     assert ask(question=" will this patient DIE in hospital", **record) == ask(task="mortality", **record)
+    assert ask(record["record"], task="mortality") == ask(record=record["record"], task="mortality")
     for unknown in ({"question": "Will it rain?"}, {"task": "sepsis"}):
         with pytest.raises(RecordError, match="mortality: Will this patient die"):
             ask(**unknown, **record)

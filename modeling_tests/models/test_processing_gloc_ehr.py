@@ -51,17 +51,30 @@ def test_how_a_stay_ended_is_no_input(processor):
 def test_every_form_of_a_record_is_the_same(processor):
     record = [*tiny.record(3), {"time": None, "code": "ASTHMA"}]
     frame = pd.DataFrame(record)
-    zone = timezone(timedelta(hours=-5))
     forms = [
         frame,
         frame.convert_dtypes(),
         frame.to_dict("records"),
         pa.Table.from_pandas(frame),
         [{**row, "time": row["time"] and row["time"].strftime("%Y-%m-%d %H:%M")} for row in record],
-        [{**row, "time": row["time"] and row["time"].replace(tzinfo=UTC).astimezone(zone)} for row in record],
     ]
     for form in forms:
         torch.testing.assert_close(tensors(processor, form, "2024-03-02 08:00"), tensors(processor, record))
+
+
+def test_a_zone_is_honoured_and_must_be_given_for_all_times_or_none(processor):
+    zone = timezone(timedelta(hours=5))
+    zoned = [{**row, "time": row["time"].replace(tzinfo=UTC).astimezone(zone)} for row in tiny.record()]
+    for form in (zoned, pd.DataFrame(zoned), pa.Table.from_pandas(pd.DataFrame(zoned))):
+        torch.testing.assert_close(tensors(processor, form, "2024-03-02T08:00Z"), tensors(processor, tiny.record()))
+        with pytest.raises(RecordError, match="zone"):
+            tensors(processor, form, "2024-03-02 13:00")
+
+
+def test_an_event_with_only_a_date_is_known_at_the_end_of_that_day(processor):
+    dated = [{"time": START.date(), "code": "GOUT"}, {"time": CUT.date(), "code": "SEPSIS"}]
+    for form in (dated, pa.Table.from_pylist(dated), [{**row, "time": str(row["time"])} for row in dated]):
+        assert findings(processor, form) == findings(processor, form, "2024-03-02") == {"Gout": [0]}
 
 
 @pytest.mark.parametrize(

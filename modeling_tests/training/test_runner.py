@@ -40,7 +40,10 @@ def test_a_changed_setting_redoes_what_it_affects_and_withdraws_stale_results(ru
 
 def test_changed_data_makes_every_stage_stale(run_copy, tiny_hospital, tiny_recipe):
     before = stamps(run_copy)
-    run_recipe(tiny_hospital, run_copy, load_recipe(tiny_recipe, ["data.seed=1"]), until="backbone")
+    recipe = load_recipe(tiny_recipe, ["data.seed=1"])
+    with pytest.raises(InputError, match="Give the source again"):
+        run_recipe(run_copy / "data", run_copy, recipe)
+    run_recipe(tiny_hospital, run_copy, recipe, until="backbone")
     assert redone(before, run_copy) == {"data", "vocabulary", "backbone"} and not (run_copy / "model").exists()
 
 

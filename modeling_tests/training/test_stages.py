@@ -1,3 +1,4 @@
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -18,6 +19,7 @@ from transformers_gloc.training.recipe import load_recipe
 from transformers_gloc.training.runner import run_recipe
 from transformers_gloc.training.sampling import draw
 from transformers_gloc.training.settings import Vocabulary
+from transformers_gloc.training.teachers import llm
 from transformers_gloc.training.teachers.attribution import Attribution, attribute
 from transformers_gloc.training.text_trainer import TextExample, collate_text
 from transformers_gloc.training.vocabulary import fit_vocabulary, level_edges
@@ -67,8 +69,6 @@ def test_exactly_the_papers_parameters_move(paper_run, before, stage, parts):
 
 
 def test_global_alignment_moves_the_resampler_and_the_global_route(paper_run, tmp_path, tiny_recipe):
-    import shutil
-
     copy = shutil.copytree(paper_run.out, tmp_path / "run")
     recipe = load_recipe(tiny_recipe, [*AS_IN_THE_PAPER, "global_alignment.epochs=0"])
     untrained = weights(run_recipe(None, copy, recipe, "global_alignment"), "global_alignment")
@@ -191,3 +191,16 @@ def test_rationales_cite_their_own_view_and_no_held_out_patient(tiny_run):
 def test_drawing_is_balanced_and_repeats_nothing_early():
     drawn = Counter(item for item, _ in draw(range(10), 16, seed=0, balance=lambda item: item < 2))
     assert drawn == {0: 4, 1: 4, **dict.fromkeys(range(2, 10), 1)}
+
+
+def test_sft_learns_from_an_llm_teacher_that_knows_the_label(run_copy, tiny_recipe, monkeypatch):
+    def write(self, cases, journal, on_progress):
+        self.counts = {}
+        return {case.key: llm.Rationale(case.findings[:2], "So.") for case in cases if case.key != "0"}
+
+    monkeypatch.setattr(llm.LlmTeacher, "write", write)
+    overrides = ["rationales.teacher=llm", "rationales.model=any", "rationales.url=http://127.0.0.1:9/v1"]
+    run = run_recipe(None, run_copy, load_recipe(tiny_recipe, overrides), "sft")
+    rationales = read_rationales(run)
+    assert len(rationales) == 27 and all(r.probability == run.store.cases[r.case].label for r in rationales)
+    assert "backbone" in moved(weights(run, "direct"), weights(run, "sft"))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import duckdb
 import numpy as np
+import pyarrow.dataset
 import torch
 from torch import nn
 from transformers import AutoModel
@@ -99,7 +100,7 @@ def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Covera
 def _codes(dataset: PreparedDataset) -> list[tuple]:
     """Each input code with its description, type, units, events and training patients."""
     with duckdb.connect(config={"temp_directory": ""}) as db:
-        db.read_parquet([str(file) for file in dataset.event_files]).create_view("events")
+        db.register("events", pyarrow.dataset.dataset(dataset.event_files))
         db.register("codes", dataset.codes())
         db.register("splits", dataset.splits())
         query = """SELECT code, description, type, list(DISTINCT lower(trim(unit))) FILTER (unit IS NOT NULL), count(*),

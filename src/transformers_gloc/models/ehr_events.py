@@ -1,6 +1,7 @@
 """The cut: what was known of a record at the prediction time. Nothing later is read past this module."""
 
 from dataclasses import dataclass, fields
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -107,8 +108,11 @@ def cut_record(rows: Any, prediction_time: Any, vocabulary: EhrVocabulary, curre
 
 
 def _prediction_time(record: Record, given: Any) -> np.datetime64:
+    (now,), zones = as_times(np.array([given], dtype=object), "prediction_time", datetime.min.time())
+    # A date alone has no zone. Reading it, or any time without one, in UTC could let in hours of the future.
+    if len(record.zones | (set() if given is None else zones or {False})) > 1:
+        raise RecordError("Some of the record's times and `prediction_time` have a zone. Give it for all, or for none.")
     if given is not None:
-        now = as_times(np.array([given], dtype=object), "prediction_time")[0]
         if np.isnat(now):
             raise RecordError("`prediction_time` is empty. Give a time, or None for the time of the last event.")
         return now

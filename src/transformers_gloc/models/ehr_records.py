@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, time
 from typing import Any
 
 import numpy as np
 
 MAX_RECORD_EVENTS = 5_000_000
 TIME = "datetime64[us]"
+END_OF_DAY = time(23, 59, 59)
 
 
 class RecordError(ValueError):
@@ -28,6 +30,7 @@ class Record:
     range_low: np.ndarray
     range_high: np.ndarray
     end: np.ndarray
+    zones: set[bool]
 
     @classmethod
     def of(cls, rows: Any) -> "Record":
@@ -54,42 +57,52 @@ class Record:
         if "subject_id" in names and len(set(np.asarray(rows["subject_id"]).tolist()) - {None}) > 1:
             raise RecordError("The record holds more than one `subject_id`. Pass one patient's rows.")
 
+        times, zones = as_times(rows["time"], "time")
+
         def column(name: str) -> np.ndarray:
             return np.asarray(rows[name]) if name in names else np.full(len(rows["code"]), None)
 
         return cls(
-            time=as_times(column("time"), "time"),
+            time=times,
             code=_as_texts(column("code")),
             numeric_value=_as_numbers(column("numeric_value"), "numeric_value"),
             text_value=_as_texts(column("text_value")),
             unit=_as_texts(column("unit")),
             range_low=_as_numbers(column("range_low"), "range_low"),
             range_high=_as_numbers(column("range_high"), "range_high"),
-            end=as_times(column("end"), "end"),
+            end=as_times(column("end"), "end")[0],
+            zones=zones,
         )
 
 
-def as_times(values: np.ndarray, name: str) -> np.ndarray:
-    """Datetimes, dates or ISO 8601 text as microseconds. A time with a zone is read in UTC."""
-    if values.dtype.kind == "M":
-        return values.astype(TIME)
-    values_ = values.tolist()
-    parsed = {value: _as_time(value, name) for value in set(values_)}
-    return np.array([parsed[value] for value in values_], dtype=TIME)
+def as_times(column: Any, name: str, clock: time = END_OF_DAY) -> tuple[np.ndarray, set[bool]]:
+    """Datetimes, dates or ISO 8601 text as microseconds, and for those with a time of day whether they have a zone.
+
+    A time with a zone is read in UTC. A date alone gets `clock`: by default the day's end, when it is surely known.
+    """
+    values = np.asarray(column)
+    if values.dtype.kind == "M" and np.datetime_data(values.dtype)[0] != "D":
+        kind = getattr(column, "dtype", None) or getattr(column, "type", None)
+        return values.astype(TIME), {bool(getattr(kind, "tz", None) or getattr(kind, "time_zone", None))}
+    given = values.tolist()
+    moments = {value: _as_moment(value, name) for value in set(given) if not _is_missing(value)}
+    zones = {moment.tzinfo is not None for moment in moments.values() if isinstance(moment, datetime)}
+    for value, moment in moments.items():
+        if not isinstance(moment, datetime):
+            moments[value] = datetime.combine(moment, clock)
+        elif moment.tzinfo is not None:
+            moments[value] = moment.astimezone(UTC).replace(tzinfo=None)
+    return np.array([moments.get(value) for value in given], dtype=TIME), zones
 
 
-def _as_time(value: Any, name: str) -> np.datetime64:
-    if _is_missing(value):
-        return np.datetime64("NaT", "us")
-    try:
-        moment = datetime.fromisoformat(value.strip()) if isinstance(value, str) else value
-    except ValueError:
-        moment = None
-    if not isinstance(moment, (date, np.datetime64)):
-        raise RecordError(f"`{name}` holds {value!r}. Give a datetime, or text such as '2024-03-01 08:10'.")
-    if isinstance(moment, datetime) and moment.tzinfo is not None:
-        moment = moment.astimezone(UTC).replace(tzinfo=None)
-    return np.array(moment, dtype=TIME)[()]
+def _as_moment(value: Any, name: str) -> date:
+    if isinstance(value, date):
+        return value
+    if isinstance(value, (str, np.datetime64)):
+        for kind in (date, datetime):
+            with suppress(ValueError):
+                return kind.fromisoformat(str(value).strip())
+    raise RecordError(f"`{name}` holds {value!r}. Give a datetime, or text such as '2024-03-01 08:10'.")
 
 
 def _as_numbers(values: np.ndarray, name: str) -> np.ndarray:

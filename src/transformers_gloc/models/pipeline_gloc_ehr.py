@@ -75,6 +75,10 @@ class EhrQuestionAnsweringPipeline(Pipeline):
         every case.
         """
         shared = {name: kwargs.pop(name) for name in CASE_FIELDS if name in kwargs}
+        if hasattr(cases, "columns") or (
+            isinstance(cases, list) and cases and isinstance(cases[0], Mapping) and "code" in cases[0]
+        ):
+            shared["record"], cases = cases, None
         options = self._forward_params | self._sanitize_parameters(**kwargs)[1]
         size = batch_size or self._batch_size or BATCH_SIZE
         if cases is None or isinstance(cases, Mapping):

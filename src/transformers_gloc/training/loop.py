@@ -107,9 +107,11 @@ def make_arguments(
         arguments |= {"eval_strategy": "steps", "eval_steps": interval}
         arguments |= {"load_best_model_at_end": True, "metric_for_best_model": stop_on}
     try:
-        return config(**(arguments | own | loop.trainer))
+        made = config(**(arguments | own | loop.trainer))
     except (TypeError, ValueError) as error:
         raise InputError(f"The `trainer` settings of {folder.name} are wrong: {error}") from None
+    made._n_gpu = min(made.n_gpu, 1)  # With more, Trainer uses DataParallel, which cannot split an encoded record.
+    return made
 
 
 def fit(trainer: Trainer, description: str) -> None:

@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 from rich.console import Console
 
 from .. import __version__
-from ..data import is_prepared, prepare, print_audit, source_fingerprint
+from ..data import DataSettings, is_prepared, prepare, print_audit, source_fingerprint
 from ..errors import InputError
 from ..folders import require_ours
 from .alignment import align_globally, align_locally
@@ -103,6 +103,10 @@ def run_recipe(source: Path | None, out: Path, recipe: Recipe, until: str = "eva
     is_own_data = source is None or source.resolve() == (out / "data").resolve()
     if is_own_data and not is_prepared(out / "data"):
         raise InputError(f"{out} holds no data yet. Give the source.")
+    if is_own_data and recipe.data != DataSettings():
+        prepared_with = _stamp(out / "stages" / "data").get("settings")
+        if recipe.data.model_dump(mode="json") != prepared_with:
+            raise InputError(f"The data in {out} was prepared with other `data` settings. Give the source again.")
     data_key = None if source is None or is_own_data else source_fingerprint(source, recipe.data)
     try:
         with claim_run(out):
@@ -142,7 +146,7 @@ class Runner:
             _write_stamp(folder, before)
             raise
         self._withdraw("data")
-        _write_stamp(folder, {"key": key, "id": uuid.uuid4().hex, "seconds": round(time.monotonic() - start, 1)})
+        _write_stamp(folder, _finished(key, start) | {"settings": self.workspace.recipe.data.model_dump(mode="json")})
         print_audit(dataset)
 
     def update(self, name: str) -> None:
@@ -168,7 +172,7 @@ class Runner:
             (partial / item).rename(self.out / item)
         for weights in list(partial.rglob(WEIGHTS_FILE)):
             weights.unlink()
-        _write_stamp(partial, {"key": key, "id": uuid.uuid4().hex, "seconds": round(time.monotonic() - start, 1)})
+        _write_stamp(partial, _finished(key, start))
         partial.rename(folder)
 
     def _withdraw(self, changed: str) -> None:
@@ -177,6 +181,11 @@ class Runner:
             if changed in {name, *self.ancestors(name)}:
                 for item in stage.publishes:
                     _remove(self.out / item)
+
+
+def _finished(key: str, start: float) -> dict[str, Any]:
+    """The id is new each time, so that all that read an earlier output is stale, even under the same settings."""
+    return {"key": key, "id": uuid.uuid4().hex, "seconds": round(time.monotonic() - start, 1)}
 
 
 def _stamp(folder: Path) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import duckdb
 import numpy as np
+import pyarrow.dataset
 
 from ..data import PreparedDataset
 from ..errors import InputError
@@ -51,9 +52,9 @@ def _concepts(dataset: PreparedDataset, min_patients: int, folder: Path) -> Iter
     if not (files := dataset.event_files_of("train")):
         raise InputError("The source has no training patients.")
     with duckdb.connect(config={"temp_directory": str(folder / "scratch"), "memory_limit": "3GB"}) as db:
-        db.read_parquet([str(file) for file in files]).create_view("stored")
+        db.register("stored", pyarrow.dataset.dataset(files))
         db.execute(
-            """CREATE VIEW events AS SELECT * REPLACE (trim(code) AS code, lower(trim(coalesce(unit, ''))) AS unit,
+            """CREATE TEMPORARY VIEW events AS SELECT * REPLACE (trim(code) AS code, lower(trim(coalesce(unit, ''))) AS unit,
             trim(text_value) AS text_value, if(isfinite(numeric_value), numeric_value, NULL) AS numeric_value)
             FROM stored"""
         )
