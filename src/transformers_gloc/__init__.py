@@ -1,4 +1,4 @@
-"""GLoC-EHR for Hugging Face. The model's classes are imported on first use, so the command line starts without torch."""
+"""GLoC-EHR for Hugging Face. Its classes are imported on first use, so the command line starts without torch."""
 
 from importlib import import_module
 from typing import Any

@@ -25,6 +25,7 @@ BACKBONE_FOLDER = "description_backbone"
 SITE_STAYS = 20
 #: As in training, a rarer code stays out of the vocabulary, which `gloc calibrate` saves.
 MIN_PATIENTS = 5
+MIN_UNDERSTOOD = 0.2
 
 
 @dataclass
@@ -46,11 +47,11 @@ class Coverage:
 
 
 def site_of(dataset: PreparedDataset) -> str:
-    """One digest of the source's earliest stays, which a later export of the same hospital shares."""
+    """One digest of the source's format and earliest stays, which a later export of the same hospital shares."""
     stays = dataset.stays().select(["start", "subject_id"])
     first = stays if len(stays) else dataset.splits().select(["subject_id"])
     rows = first.sort_by([(name, "ascending") for name in first.column_names]).slice(0, SITE_STAYS).to_pylist()
-    return hashlib.sha256(repr(rows).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr((dataset.source_format, rows)).encode()).hexdigest()[:16]
 
 
 def copy_description_backbone(backbone: str | Path, checkpoint: Path) -> None:
@@ -86,10 +87,14 @@ def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Covera
     )
     # A backbone trained from scratch knows no words beyond its own descriptions.
     understood = known_share + matched + embedded * processor.open_questions
-    if understood < MIN_KNOWN_SHARE and not is_home:
+    # A source may hold much that the model never saw, such as hourly charting, beside all that it relies on.
+    usual, present = _code_frequencies(vocabulary), {vocabulary.aliases.get(code, code) for code, *_ in codes}
+    relied_on = sum(usual[code] for code in present) / usual.total()
+    if not is_home and (relied_on < MIN_KNOWN_SHARE or understood < MIN_UNDERSTOOD):
         raise InputError(
             f"The model, trained on {config.trained_on}, understands {understood:.0%} of the events of {dataset.name}, "
-            f"and needs {MIN_KNOWN_SHARE:.0%}. Give the codes the descriptions that it knows, or train on this source."
+            f"which has {relied_on:.0%} of its usual findings. It needs {MIN_UNDERSTOOD:.0%} and {MIN_KNOWN_SHARE:.0%}. "
+            "Give the codes the descriptions that it knows, or train on this source."
         )
     if new:
         add_concepts(ask, new)
@@ -120,14 +125,20 @@ def _aliases(vocabulary: EhrVocabulary, codes: list[tuple], site: str) -> dict[s
     return aliases | {code: f"{code}@{site}" for code in reused}  # type: ignore[return-value]
 
 
+def _code_frequencies(vocabulary: EhrVocabulary) -> Counter[str]:
+    """How many findings of each code a training record has, on average."""
+    frequencies, shares = Counter[str](), np.bincount(vocabulary.concept_of, vocabulary.frequencies)
+    for concept, share in zip(vocabulary.concepts, shares[FIRST_CONCEPT_ID:], strict=True):
+        frequencies[concept.code] += share
+    return frequencies
+
+
 class _Matcher:
     """Finds the known code that has a description, whatever the case and punctuation."""
 
     def __init__(self, vocabulary: EhrVocabulary):
-        self.codes, self.units, self.frequency = defaultdict(set), defaultdict(set), Counter[str]()
-        shares = np.bincount(vocabulary.concept_of, vocabulary.frequencies)
-        for concept, share in zip(vocabulary.concepts, shares[FIRST_CONCEPT_ID:], strict=True):
-            self.frequency[concept.code] += share
+        self.codes, self.units, self.frequency = defaultdict(set), defaultdict(set), _code_frequencies(vocabulary)
+        for concept in vocabulary.concepts:
             if concept.unit:
                 self.units[concept.code].add(concept.unit)
             if concept.value is None:
@@ -135,6 +146,9 @@ class _Matcher:
 
     def twin(self, code: str, description: str, units: set[str]) -> str | None:
         """Of several, the code itself, else one with a unit in common, else the most frequent."""
+        stem, _, last = code.rpartition("//")
+        if code not in self.frequency and stem in self.frequency and last.lower() in {*units, "unk"}:
+            return stem  # One MEDS dialect ends a code with its unit.
         candidates = sorted(self.codes[_words(description)])
         return max(candidates, key=lambda c: (c == code, bool(units & self.units[c]), self.frequency[c]), default=None)
 
