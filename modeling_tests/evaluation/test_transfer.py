@@ -59,6 +59,17 @@ def test_a_source_that_the_model_cannot_read_is_refused(tiny_run, other_hospital
         direct(tiny_run, recoded(other_hospital, tmp_path, foreign))
 
 
+def test_a_known_code_with_its_unit_appended_is_that_code(tiny_run, other_hospital, tmp_path):
+    def with_unit(labs):
+        labs = labs.copy()
+        labs.loc[labs["concept_code"] == "2524-7", ["concept_code", "concept_name"]] = ["2524-7//mmol/L", "Unnamed"]
+        return labs
+
+    ask = load_pipeline(tiny_run.out)
+    adapt(ask, recoded(other_hospital, tmp_path, with_unit))
+    assert ask.processor.vocabulary.aliases == {"LOINC/2524-7//mmol/L": "LOINC/2524-7"}
+
+
 def test_a_known_description_embeds_to_its_stored_row(tiny_run):
     ask = load_pipeline(tiny_run.out)
     rows = embed_descriptions(ask, ask.processor.vocabulary.typed_descriptions())

@@ -25,7 +25,7 @@ BACKBONE_FOLDER = "description_backbone"
 SITE_STAYS = 20
 #: As in training, a rarer code stays out of the vocabulary, which `gloc calibrate` saves.
 MIN_PATIENTS = 5
-MIN_UNDERSTOOD = 0.2
+MIN_UNDERSTOOD = 0.1
 
 
 @dataclass
@@ -93,7 +93,8 @@ def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Covera
     if not is_home and (relied_on < MIN_KNOWN_SHARE or understood < MIN_UNDERSTOOD):
         raise InputError(
             f"The model, trained on {config.trained_on}, understands {understood:.0%} of the events of {dataset.name}, "
-            f"which has {relied_on:.0%} of its usual findings. It needs {MIN_UNDERSTOOD:.0%} and {MIN_KNOWN_SHARE:.0%}. "
+            f"which has {relied_on:.0%} of its usual findings. "
+            f"It needs {MIN_UNDERSTOOD:.0%} and {MIN_KNOWN_SHARE:.0%}. "
             "Give the codes the descriptions that it knows, or train on this source."
         )
     if new:

@@ -55,7 +55,8 @@ def by_length(pairs: list[tuple[Item, int]], length: Callable[[Item], int], batc
 class Examples:
     """Training and tuning examples behind the datasets and the collator that a `Trainer` takes.
 
-    The datasets hold only indices, in the order of training. `collate` gets `(item, seed)` pairs, and the seed of a tuning example is 0.
+    The datasets hold only indices, in the order of training. `collate` gets `(item, seed)` pairs, and the
+    seed of a tuning example is 0.
     """
 
     def __init__(self, train: Sequence[tuple[Any, int]], tuning: Sequence[Any], collate: Callable[[list], dict]):

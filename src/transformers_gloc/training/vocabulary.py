@@ -54,8 +54,9 @@ def _concepts(dataset: PreparedDataset, min_patients: int, folder: Path) -> Iter
     with duckdb.connect(config={"temp_directory": str(folder / "scratch"), "memory_limit": "3GB"}) as db:
         db.register("stored", pyarrow.dataset.dataset(files))
         db.execute(
-            """CREATE TEMPORARY VIEW events AS SELECT * REPLACE (trim(code) AS code, lower(trim(coalesce(unit, ''))) AS unit,
-            trim(text_value) AS text_value, if(isfinite(numeric_value), numeric_value, NULL) AS numeric_value)
+            """CREATE TEMPORARY VIEW events AS SELECT * REPLACE (trim(code) AS code,
+            lower(trim(coalesce(unit, ''))) AS unit, trim(text_value) AS text_value,
+            if(isfinite(numeric_value), numeric_value, NULL) AS numeric_value)
             FROM stored"""
         )
 
