@@ -83,6 +83,15 @@ def test_a_wrong_setting_loses_nothing(run_copy, tiny_hospital, tiny_recipe, ove
     assert redone(before, run_copy) == set() and (run_copy / "model" / "config.json").exists()
 
 
+def test_trl_reports_nothing(run_copy, tiny_recipe, monkeypatch):
+    sent = []
+    monkeypatch.delenv("CI", raising=False)
+    monkeypatch.setattr("trl.trainer.base_trainer.send_telemetry", lambda *args, **kwargs: sent.append(args))
+    before = stamps(run_copy)
+    run_recipe(None, run_copy, load_recipe(tiny_recipe, ["sft.max_steps=2"]), until="grpo")
+    assert redone(before, run_copy) == {"sft", "grpo"} and sent == []
+
+
 def test_a_folder_that_is_not_ours_or_is_in_use_is_refused(tmp_path, run_copy, tiny_hospital):
     (tmp_path / "theirs" / "model").mkdir(parents=True)
     with pytest.raises(InputError, match="did not write"):

@@ -13,6 +13,7 @@ from trl import GRPOTrainer
 from ..models.answer_scoring import answer_log_odds
 from ..models.ehr_positions import Positions, pad_positions
 from ..models.response_format import ResponseFormat, parse_response
+from .loop import NoTelemetry
 from .rewards import total_reward
 from .settings import Grpo
 
@@ -27,7 +28,7 @@ class GrpoExample:
     credits: Callable[[], dict[str, float]]
 
 
-class GlocGrpoTrainer(GRPOTrainer):
+class GlocGrpoTrainer(NoTelemetry, GRPOTrainer):
     """The stock trainer drops inputs that it does not know, and would train without the record.
 
     The one thing that it carries beside each row, through sampling, shuffling, policy and reference, is a list of

@@ -152,6 +152,13 @@ def _last_whole_checkpoint(folder: Path) -> str | None:
     return None
 
 
+class NoTelemetry:
+    """For TRL's trainers, which otherwise report each use to the Hub. Nothing leaves a machine that holds records."""
+
+    def _send_telemetry(self) -> None:
+        return
+
+
 class ProgressBar(TrainerCallback):
     """One bar for the loop, with its latest loss and tuning figure."""
 

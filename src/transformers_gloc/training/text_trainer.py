@@ -14,7 +14,7 @@ from ..models.ehr_positions import Positions, pad_positions
 from ..models.modeling_ehr_memory import Selection
 from ..models.modeling_gloc_ehr import pop_ehr_inputs
 from ..models.response_format import NO, YES, ResponseFormat, pad_left
-from .loop import fit, make_arguments, training_only
+from .loop import NoTelemetry, fit, make_arguments, training_only
 from .sampling import Examples
 from .settings import ModelLoop
 from .workspace import Workspace
@@ -65,7 +65,7 @@ def collate_text(examples: list[TextExample], text: ResponseFormat) -> dict[str,
     return batch
 
 
-class TextTrainer(SFTTrainer):
+class TextTrainer(NoTelemetry, SFTTrainer):
     """TRL's loss on the response, with the record encoded once for it and for the losses of `objective`."""
 
     def __init__(self, *args: Any, objective: Objective, text: ResponseFormat, **kwargs: Any):
