@@ -33,8 +33,10 @@ from transformers_gloc.training.warmup import load_classifier
 from transformers_gloc.training.workspace import Workspace
 
 ARMS = {
-    "without": ["encoder.hierarchy=false"],
-    "with": ["encoder.hierarchy=true"],
+    "without": ["encoder.hierarchy=false", "vocabulary.ancestors=false"],
+    "graph": ["encoder.hierarchy=true", "vocabulary.ancestors=false"],
+    "ancestors": ["encoder.hierarchy=false", "vocabulary.ancestors=true"],
+    "graph and ancestors": ["encoder.hierarchy=true", "vocabulary.ancestors=true"],
 }
 HALVES = {"rare": 0, "unseen": 1}
 MARKER = ".hierarchy-benchmark"

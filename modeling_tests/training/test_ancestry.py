@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pyarrow as pa
 import pytest
 import torch
-from transformers import AutoModel
+from transformers import AutoModel, AutoProcessor
 
 from modeling_tests import tiny
 from transformers_gloc.models.ehr_vocabulary import MASK_ID, PAD_ID
@@ -58,6 +58,15 @@ def test_the_hierarchy_travels_in_the_checkpoint(processor, with_ancestry, tmp_p
     torch.testing.assert_close(loaded(**inputs).logits, logits)
     loaded.model.ehr_encoder.ancestry.paths.fill_(-1)
     assert not torch.allclose(loaded(**inputs).logits, logits)
+
+
+def test_an_unseen_code_is_read_as_its_nearest_known_ancestor(tiny_run):
+    processor = AutoProcessor.from_pretrained(tiny_run.out / "model")
+    positions = processor.positions(
+        processor.cut([tiny.event(1, "ICD10CM/I50.813"), tiny.event(2, "OTHER/I50")]).events
+    )
+    (finding,) = positions.findings(processor.vocabulary)
+    assert finding.lower() == "heart failure" and positions.record_rows([0]) == [0]
 
 
 def test_a_run_gives_the_encoder_the_simulators_icd_and_atc_trees(tiny_hospital, tiny_recipe, tmp_path):

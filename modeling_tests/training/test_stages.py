@@ -20,7 +20,7 @@ from transformers_gloc.training.runner import run_recipe
 from transformers_gloc.training.sampling import draw
 from transformers_gloc.training.settings import Vocabulary
 from transformers_gloc.training.teachers import llm
-from transformers_gloc.training.teachers.attribution import Attribution, attribute
+from transformers_gloc.training.teachers.attribution import Attribution, attribute, word_reasoning
 from transformers_gloc.training.text_trainer import TextExample, collate_text
 from transformers_gloc.training.vocabulary import fit_vocabulary, level_edges
 
@@ -178,6 +178,11 @@ def test_the_teacher_orders_findings_by_the_effect_of_removing_them(model, proce
     assert list(found.effects.values()) == pytest.approx([whole - value for value in without], abs=1e-4)
     effects = {"a": 0.5, "b": -0.3, "c": 0.2}
     assert ["".join(Attribution(log_odds, effects).weights()) for log_odds in (1, -1)] == ["acb", "bac"]
+
+
+def test_the_reasoning_gives_the_direction_of_material_effects_only():
+    effects = {"Lactate, high": 0.8, "Gout": 0.1, "Age, low": -0.5}
+    assert word_reasoning(effects) == "Pointing to Yes: Lactate, high. Pointing to No: Age, low."
 
 
 def test_rationales_cite_their_own_view_and_no_held_out_patient(tiny_run):

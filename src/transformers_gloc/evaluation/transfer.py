@@ -30,7 +30,7 @@ MIN_UNDERSTOOD = 0.1
 
 @dataclass
 class Coverage:
-    """Shares of a source's events: by their own code, by a known description, and as newly embedded codes."""
+    """Shares of a source's events: by their own code, by a known description or ancestor, and as newly embedded codes."""
 
     known: float
     matched: float
@@ -41,7 +41,7 @@ class Coverage:
     def summary(self) -> str:
         text = (
             f"Understood {self.understood:.1%} of the events: {self.known:.1%} have a known code, {self.matched:.1%} "
-            f"were matched by description, and {self.embedded:.1%} were embedded from theirs."
+            f"were matched to one, and {self.embedded:.1%} were embedded from theirs."
         )
         return text + (f" Not calibrated here: {', '.join(self.uncalibrated)}." if self.uncalibrated else "")
 
@@ -74,7 +74,7 @@ def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Covera
         vocabulary.aliases = {} if is_home else _aliases(vocabulary, codes, site)
     known = {concept.code for concept in vocabulary.concepts}
     for code, name, kind, _, count, patients in codes:
-        if (read_as := vocabulary.aliases.get(code, code)) in known:
+        if (read_as := vocabulary.read_as(code)) in known:
             events["known" if read_as == code else "matched"] += count
         elif patients >= MIN_PATIENTS and not is_home:
             events["embedded"] += count
@@ -88,7 +88,7 @@ def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Covera
     # A backbone trained from scratch knows no words beyond its own descriptions.
     understood = known_share + matched + embedded * processor.open_questions
     # A source may hold much that the model never saw, such as hourly charting, beside all that it relies on.
-    usual, present = _code_frequencies(vocabulary), {vocabulary.aliases.get(code, code) for code, *_ in codes}
+    usual, present = _code_frequencies(vocabulary), {vocabulary.read_as(code) for code, *_ in codes}
     relied_on = sum(usual[code] for code in present) / usual.total()
     if not is_home and (relied_on < MIN_KNOWN_SHARE or understood < MIN_UNDERSTOOD):
         raise InputError(
@@ -162,7 +162,7 @@ def _words(text: str) -> tuple[str, ...]:
 def add_concepts(ask: EhrQuestionAnsweringPipeline, concepts: list[Concept]) -> None:
     """New bare concepts, known by their descriptions alone: they have no levels, and their learned rows are zero."""
     old, encoder, count = ask.processor.vocabulary, ask.model.base_model.ehr_encoder, len(concepts)
-    at, extended = old.num_concepts, EhrVocabulary([*old.concepts, *concepts], aliases=old.aliases)
+    at, extended = old.num_concepts, EhrVocabulary([*old.concepts, *concepts], aliases=old.aliases, tree=old.tree)
     extended.edges[:at], extended.quantiles[:at] = old.edges, old.quantiles
     extended.frequencies = np.insert(old.frequencies, at, np.zeros(count))
     rows = embed_descriptions(ask, extended.typed_descriptions()[at - 1 : at + count])

@@ -10,6 +10,8 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
+from .code_tree import CodeTree
+
 VOCABULARY_FILE = "ehr_vocabulary.safetensors"
 PAD_ID, MASK_ID, FIRST_CONCEPT_ID = 0, 1, 2
 
@@ -56,6 +58,7 @@ class EhrVocabulary:
         quantiles: `(concepts, statistics, NUM_QUANTILES)` of the training positions, against which ranks are taken.
         frequencies: `(tokens,)`, the share of training records that have each finding.
         aliases: Another site's codes, each with the known code that it stands for.
+        tree: A hierarchy whose nodes are all concepts. An unknown code is read as its nearest ancestor in it.
     """
 
     def __init__(
@@ -63,8 +66,9 @@ class EhrVocabulary:
         concepts: list[Concept],
         arrays: dict[str, np.ndarray] | None = None,
         aliases: dict[str, str] | None = None,
+        tree: CodeTree | None = None,
     ):
-        self.concepts, self.aliases = concepts, aliases or {}
+        self.concepts, self.aliases, self.tree = concepts, aliases or {}, tree
         rows = [Concept("", "Padding"), Concept("", "Masked"), *concepts]
         self.num_concepts = len(rows)
         self.findings = [concept.name for concept in rows]
@@ -100,9 +104,16 @@ class EhrVocabulary:
     def __len__(self) -> int:
         return len(self.findings)
 
+    def read_as(self, code: str) -> str:
+        """The code that stands for `code`: its alias or, if it is unknown, its nearest known ancestor."""
+        code = self.aliases.get(code, code)
+        if self.tree and (code, None, None) not in self._ids and (nearest := self.tree.find(code)):
+            return self.tree.codes[nearest[0]]
+        return code
+
     def concept_id(self, code: str, unit: str, text: str, number: float) -> int:
         """The most specific concept of an event: its bare code for an unknown unit or value, else `PAD_ID`."""
-        ids, code = self._ids, self.aliases.get(code, code)
+        ids, code = self._ids, self.read_as(code)
         if number == number:
             unit = unit.lower() or self._only_unit.get(code, "")
             found = ids.get((code, unit, None)) or ids.get((code, unit, number_key(number, unit)))
@@ -118,9 +129,9 @@ class EhrVocabulary:
     def save(self, folder: str | os.PathLike) -> None:
         arrays = {"edges": self.edges, "quantiles": self.quantiles, "frequencies": self.frequencies}
         concepts = json.dumps([asdict(concept) for concept in self.concepts])
-        save_file(
-            arrays, Path(folder) / VOCABULARY_FILE, metadata={"concepts": concepts, "aliases": json.dumps(self.aliases)}
-        )
+        metadata = {"concepts": concepts, "aliases": json.dumps(self.aliases)}
+        metadata |= {"tree": json.dumps(asdict(self.tree))} if self.tree else {}
+        save_file(arrays, Path(folder) / VOCABULARY_FILE, metadata=metadata)
 
     @classmethod
     def load(cls, file: str | os.PathLike) -> "EhrVocabulary":
@@ -131,4 +142,5 @@ class EhrVocabulary:
                 concepts,
                 {name: stored.get_tensor(name) for name in names},
                 json.loads(stored.metadata().get("aliases", "{}")),
+                CodeTree(**json.loads(tree)) if (tree := stored.metadata().get("tree")) else None,
             )

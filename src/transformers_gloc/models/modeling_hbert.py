@@ -92,7 +92,11 @@ class HBertForPreTraining(HBertPreTrainedModel):
 
 
 class HBertForPhenotyping(HBertPreTrainedModel):
-    """For each class in `config.id2label`, the log-odds that the visit's patient belongs to it."""
+    """For each class in `config.id2label`, the log-odds that the visit's patient belongs to it.
+
+    Each node gives odds, and the visit's are their mean. One code then suffices for a class, whereas the mean of the
+    states is too narrow to show which of hundreds of classes are present.
+    """
 
     def __init__(self, config: HBertConfig):
         super().__init__(config)
@@ -104,10 +108,11 @@ class HBertForPhenotyping(HBertPreTrainedModel):
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, labels: torch.Tensor | None = None
     ) -> SequenceClassifierOutput:
         """`labels` and `logits` are `(visits, classes)`."""
-        pooled = self.hbert(input_ids, attention_mask).pooler_output
-        # Log-odds near -7 would be rounded to steps of 0.03 in bfloat16.
-        with torch.autocast(pooled.device.type, enabled=False):
-            logits = self.classifier(pooled).float()
+        mask = input_ids != PAD_ID if attention_mask is None else attention_mask.bool()
+        # The bias is added in float32: log-odds near -7 would be rounded to steps of 0.03 in bfloat16.
+        evidence = functional.linear(self.hbert(input_ids, mask).last_hidden_state, self.classifier.weight).float()
+        evidence = evidence.masked_fill(~mask[..., None], -torch.inf).logsumexp(1) - mask.sum(1, keepdim=True).log()
+        logits = evidence + self.classifier.bias
         loss = None if labels is None else functional.binary_cross_entropy_with_logits(logits, labels.float())
         return SequenceClassifierOutput(loss=loss, logits=logits)
 

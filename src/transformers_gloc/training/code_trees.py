@@ -2,14 +2,18 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import duckdb
+import pyarrow as pa
+import pyarrow.dataset
 import torch
 
 from ..data import PreparedDataset
 from ..data.hierarchies import Hierarchy, load_hierarchy
 from ..models.code_tree import CodeTree
-from ..models.ehr_vocabulary import FIRST_CONCEPT_ID, EhrVocabulary
+from ..models.ehr_vocabulary import FIRST_CONCEPT_ID, Concept, EhrVocabulary
 from ..models.processing_hbert import pad_rows
 
 
@@ -68,3 +72,27 @@ def find_ancestry(dataset: PreparedDataset, vocabulary: EhrVocabulary) -> Ancest
         for concept in vocabulary.concepts
     ]
     return Ancestry(tree, pad_rows([[]] * FIRST_CONCEPT_ID + paths, -1))
+
+
+def add_ancestors(
+    vocabulary: EhrVocabulary, dataset: PreparedDataset, min_patients: int, scratch: Path
+) -> EhrVocabulary:
+    """The vocabulary with a concept for each node at or below which `min_patients` training patients have a code."""
+    hierarchy = load_hierarchy(dataset)
+    pairs = [
+        {"code": row["code"], "type": row["type"], "node": node}
+        for row in dataset.codes().to_pylist()
+        if row["type"] in ("condition", "drug", "procedure") and hierarchy.parents(row["code"])
+        for node in hierarchy.with_ancestors(row["code"])
+    ]
+    if not pairs:
+        return vocabulary
+    with duckdb.connect(config={"temp_directory": str(scratch)}) as db:
+        db.register("events", pyarrow.dataset.dataset(dataset.event_files_of("train")))
+        db.register("pairs", pa.Table.from_pylist(pairs))
+        query = """SELECT node, min(type) FROM (SELECT DISTINCT subject_id, code FROM events) JOIN pairs USING (code)
+                   GROUP BY node HAVING count(DISTINCT subject_id) >= ? ORDER BY node"""
+        types = dict(db.execute(query, [min_patients]).fetchall())
+    known = {concept.code for concept in vocabulary.concepts}
+    added = [Concept(node, hierarchy.title(node), kind) for node, kind in types.items() if node not in known]
+    return EhrVocabulary([*vocabulary.concepts, *added], tree=build_tree(hierarchy, types))

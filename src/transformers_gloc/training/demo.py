@@ -12,7 +12,7 @@ from .workspace import Workspace
 PATIENTS = 2500
 TASK = "mortality"
 #: The case shown has this rank among the predicted risks: high, and not the most extreme.
-RISK_QUANTILE = 0.95
+RISK_QUANTILE = 0.98
 
 
 def run_demo(out: Path) -> Workspace:

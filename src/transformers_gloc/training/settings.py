@@ -47,6 +47,8 @@ class Thinning(Section):
 
 class Vocabulary(Section):
     min_patients: PositiveInt = 5
+    #: Read a rarer or unseen diagnosis, drug or procedure as its nearest ancestor that is common enough.
+    ancestors: bool = True
     pool_events: bool = True
     max_positions: PositiveInt = 2048
 

@@ -14,6 +14,7 @@ from ..errors import InputError
 from ..models.ehr_positions import make_positions, pool
 from ..models.ehr_vocabulary import BIRTH, DEATH, DISCHARGE, NUM_QUANTILES, Concept, EhrVocabulary, number_key
 from .case_store import CaseStore, write_case_store
+from .code_trees import add_ancestors
 from .settings import Vocabulary
 from .workspace import Workspace
 
@@ -32,6 +33,8 @@ def fit_vocabulary(dataset: PreparedDataset, settings: Vocabulary, folder: Path)
     if not dataset.tasks:
         raise InputError("The source has no task with both outcomes, as its audit shows. Add one with --labels.")
     vocabulary = EhrVocabulary(list(_concepts(dataset, settings.min_patients, folder)))
+    if settings.ancestors:
+        vocabulary = add_ancestors(vocabulary, dataset, settings.min_patients, folder / "scratch")
     if not vocabulary.concepts:
         raise InputError(f"No code occurs in {settings.min_patients} training patients, so there is nothing to learn.")
     store = write_case_store(folder, dataset, vocabulary)

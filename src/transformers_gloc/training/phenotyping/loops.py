@@ -11,7 +11,7 @@ from ...models import HBertForPhenotyping, HBertForPreTraining, HBertProcessor
 from ...models.processing_hbert import MASK_ID, pad_rows
 from ...progress import progress
 from ..loop import fit, make_arguments
-from ..sampling import Examples, count_steps, draw, examples_a_step
+from ..sampling import Examples, by_length, count_steps, draw, examples_a_step
 from ..settings import Loop
 from .phenotypes import Phenotypes
 from .settings import Pretraining
@@ -19,7 +19,6 @@ from .visits import Visits
 
 Pairs = list[tuple[int, int]]
 NODES_A_BATCH = 8192
-BATCHES_SORTED_TOGETHER = 10
 
 
 def mask_visit(
@@ -80,36 +79,28 @@ def _train(
 ) -> None:
     rows = visits.rows("train").tolist()
     if steps := count_steps(loop, len(rows)):
-        pairs = _batch_by_size(draw(rows, steps * examples_a_step(loop), seed), visits.sizes, loop.batch_size, seed)
-        arguments = make_arguments(
-            TrainingArguments, loop, folder, steps, seed, None, train_sampling_strategy="sequential"
-        )
+        pairs = by_length(draw(rows, steps * examples_a_step(loop), seed), visits.sizes.__getitem__, loop.batch_size)
+        arguments = make_arguments(TrainingArguments, loop, folder, steps, seed, None)
         fit(Trainer(model, arguments, **Examples(pairs, [], collate).trainer_arguments()), description)
 
 
-def _batch_by_size(pairs: Pairs, sizes: np.ndarray, batch_size: int, seed: int) -> Pairs:
-    """Give each batch visits of like size. In a random batch, half of the positions would be padding."""
-    random, ordered, window = np.random.default_rng(seed), [], batch_size * BATCHES_SORTED_TOGETHER
-    for start in range(0, len(pairs), window):
-        by_size = sorted(pairs[start : start + window], key=lambda pair: sizes[pair[0]])
-        for first in random.permutation(range(0, len(by_size), batch_size)):
-            ordered += by_size[first : first + batch_size]
-    return ordered
-
-
 @torch.inference_mode()
-def embed_visits(model: HBertForPhenotyping, processor: HBertProcessor, visits: Visits, rows: np.ndarray) -> np.ndarray:
-    """`(rows, hidden_size)`. Visits of like length share a batch."""
+def read_visits(
+    model: HBertForPhenotyping, processor: HBertProcessor, visits: Visits, rows: np.ndarray, classify: bool
+) -> np.ndarray:
+    """Each visit's embedding or, with `classify`, its log-odds of each class. Visits of like length share a batch."""
     model.eval()
     inputs = [processor.token_ids(visits.codes_of(row)) for row in rows]
     order = np.argsort([-len(ids) for ids in inputs], kind="stable")
-    embeddings, done = np.empty((len(rows), model.config.hidden_size), np.float32), 0
-    with progress(None, "Embedding visits", len(rows)) as bar:
+    width = model.config.num_labels if classify else model.config.hidden_size
+    results, done = np.empty((len(rows), width), np.float32), 0
+    with progress(None, "Scoring visits" if classify else "Embedding visits", len(rows)) as bar:
         while done < len(rows):
             batch = order[done : done + max(1, NODES_A_BATCH // (1 + len(inputs[order[done]])))]
             padded = processor.pad([inputs[index] for index in batch])
-            output = model.hbert(**{name: tensor.to(model.device) for name, tensor in padded.items()})
-            embeddings[batch] = output.pooler_output.float().cpu().numpy()
+            padded = {name: tensor.to(model.device) for name, tensor in padded.items()}
+            output = model(**padded).logits if classify else model.hbert(**padded).pooler_output
+            results[batch] = output.float().cpu().numpy()
             done += len(batch)
             bar.update(len(batch))
-    return embeddings
+    return results

@@ -19,7 +19,7 @@ from ...evaluation.phenotype_report import write_phenotype_report
 from ...evaluation.phenotype_scores import metric_rows, score_classes
 from ...folders import replacing, require_ours
 from .baselines import logistic_regression, look_up
-from .loops import embed_visits
+from .loops import read_visits
 from .patients import write_patients
 from .settings import PhenotypeSettings
 from .study import Study
@@ -71,15 +71,12 @@ def run_phenotyping(source: Path, out: Path, settings: PhenotypeSettings) -> Non
             model.save_pretrained(draft / "models" / system)
             processor.save_pretrained(draft / "models" / system)
             if embeddings is None:
-                states = embed_visits(model, processor, visits, np.arange(len(visits.patient)))
+                states = read_visits(model, processor, visits, np.arange(len(visits.patient)), classify=False)
                 embeddings = (visits.of_patients @ states) / visits.of_patients.sum(axis=1)[:, None]
-                states = states[held_out]
-            else:
-                states = embed_visits(model, processor, visits, held_out)
-            weight, bias = (parameter.detach().cpu().numpy() for parameter in model.classifier.parameters())
-            if not np.isfinite(states).all():
+            log_odds = read_visits(model, processor, visits, held_out, classify=True)
+            if not np.isfinite(log_odds).all():
                 raise InputError(f"The training of {system} diverged. Lower the learning rates.")
-            tables[system] = score_classes(states @ weight.T + bias, labels, coded)
+            tables[system] = score_classes(log_odds, labels, coded)
         assert embeddings is not None
         console.print("baselines", style="bold")
         tables["look_up"] = score_classes(look_up(phenotypes, held_out), labels, coded)

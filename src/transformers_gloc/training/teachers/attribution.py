@@ -12,6 +12,8 @@ from ...models.ehr_positions import Positions, pad_positions
 #: The answer rests on the findings that point its way. One that points against it counts this much of its effect.
 OPPOSING_WEIGHT = 0.4
 REASONED_FINDINGS = 3
+#: Below this share of the first finding's effect, the direction of another's is mostly noise, and goes unsaid.
+REASONED_SHARE = 0.4
 TOWARD = {True: "Pointing to Yes:", False: "Pointing to No:"}
 #: The fixed words of a reasoning, which a tokenizer trained on the spot keeps whole.
 PHRASES = [*TOWARD.values(), f" {TOWARD[False]}"]
@@ -62,9 +64,10 @@ def attribute(
 def word_reasoning(effects: dict[str, float]) -> str:
     """Which way the strongest of the cited findings point.
 
-    >>> word_reasoning({"Lactate, high": 0.8, "Age, low": -0.5, "Sepsis": 0.3})
+    >>> word_reasoning({"Lactate, high": 0.8, "Age, low": -0.5, "Sepsis": 0.4, "Gout": 0.1})
     'Pointing to Yes: Lactate, high; Sepsis. Pointing to No: Age, low.'
     """
-    strongest = list(effects.items())[:REASONED_FINDINGS]
+    least = REASONED_SHARE * abs(next(iter(effects.values()), 0))
+    strongest = [item for item in effects.items() if abs(item[1]) >= least][:REASONED_FINDINGS]
     sides = {side: [finding for finding, effect in strongest if (effect > 0) == side] for side in TOWARD}
     return " ".join(f"{TOWARD[side]} {'; '.join(findings)}." for side, findings in sides.items() if findings)
