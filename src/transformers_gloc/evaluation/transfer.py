@@ -30,7 +30,7 @@ MIN_UNDERSTOOD = 0.1
 
 @dataclass
 class Coverage:
-    """Shares of a source's events: by their own code, by a known description or ancestor, and as newly embedded codes."""
+    """Shares of a source's events: with a known code, matched to one by description or ancestry, and newly embedded."""
 
     known: float
     matched: float
