@@ -21,8 +21,9 @@ from .workspace import Workspace
 LEVEL_CUTS = (0.05, 0.2, 0.8, 0.95)
 FEW_VALUES = 5
 MAX_VALUE_LENGTH = 60
-#: A concept's first rows, in a shuffled order of records, on which its edges and quantiles are fitted.
-SAMPLE_SIZE = 20_000
+#: A concept's first values and positions, in a shuffled order of records, on which its edges and quantiles are fitted.
+#: One patient can bring a hundred like values, so percentiles that people read need many more of those.
+SAMPLED_VALUES, SAMPLED_POSITIONS = 500_000, 20_000
 
 
 def build_vocabulary(workspace: Workspace, folder: Path) -> None:
@@ -106,7 +107,7 @@ def _concepts(dataset: PreparedDataset, min_patients: int, folder: Path) -> Iter
 
 
 def _fit_scales(vocabulary: EhrVocabulary, store: CaseStore, records: np.ndarray) -> None:
-    values, statistics = _Samples(vocabulary.num_concepts), _Samples(vocabulary.num_concepts)
+    values, statistics = (_Samples(vocabulary.num_concepts, size) for size in (SAMPLED_VALUES, SAMPLED_POSITIONS))
     for record in records:
         events = store.events(record)
         is_number = ~np.isnan(events.value)
@@ -132,15 +133,16 @@ def level_edges(values: np.ndarray) -> np.ndarray:
 
 
 class _Samples:
-    """About `SAMPLE_SIZE` rows of each concept, so that memory does not grow with the source."""
+    """About `size` rows of each concept, so that memory does not grow with the source."""
 
-    def __init__(self, num_concepts: int):
+    def __init__(self, num_concepts: int, size: int):
+        self.size = size
         self.counts = np.zeros(num_concepts, np.int64)
         self.concepts: list[np.ndarray] = []
         self.rows: list[np.ndarray] = []
 
     def add(self, concepts: np.ndarray, rows: np.ndarray) -> None:
-        if (wanted := self.counts[concepts] < SAMPLE_SIZE).any():
+        if (wanted := self.counts[concepts] < self.size).any():
             np.add.at(self.counts, concepts[wanted], 1)
             self.concepts.append(concepts[wanted])
             self.rows.append(rows[wanted])
