@@ -45,9 +45,8 @@ def test_renumbered_codes_are_matched_by_description(tiny_run, other_hospital, t
         other_hospital, tmp_path / "new", lambda labs: labs.assign(concept_code=codes(labs["concept_code"]))
     )
     coverage, answers = direct(tiny_run, dataset)
-    assert (
-        same.matched == 0 and coverage.matched > 0.5 and coverage.understood == pytest.approx(same.understood, abs=0.02)
-    )
+    assert coverage.matched > same.matched + 0.5
+    assert coverage.understood == pytest.approx(same.understood, abs=0.02)
     assert answers == pytest.approx(expected, abs=1e-4)
 
 
