@@ -58,7 +58,9 @@ def test_every_figure_is_shown_with_its_interval(run):
         if row["metric"] != "cases" and " - " not in row["system"]:
             assert "{value:.3f} {low:.3f} to {high:.3f}".format(**row) in text
     assert "GLoC-EHR, direct is ahead of LightGBM on counts: +0." in text
-    assert "Share of bullets unsupported System Mortality GLoC-EHR, free decoding 0.123" in text and "Sex: F 200" in text
+    assert (
+        "Share of bullets unsupported System Mortality GLoC-EHR, free decoding 0.123" in text and "Sex: F 200" in text
+    )
 
 
 def test_the_audit_is_shown_and_no_patient_is(run):

@@ -41,6 +41,11 @@ def test_a_small_group_is_hidden_with_the_one_that_would_give_it_away():
     assert groups["Age: under 45"].positives is None and groups["Age: under 45"].auroc is None
 
 
+def test_a_few_patients_of_unknown_sex_hide_no_one_else():
+    _, groups = subgroups_of(("F", None, 15, 25), ("M", None, 20, 30), (None, None, 1, 2))
+    assert {name: group.cases for name, group in groups.items()} == {"Sex: F": 40, "Sex: M or unknown": 53}
+
+
 def test_many_stays_of_few_patients_are_a_small_group():
     _, groups = subgroups_of(("F", None, 20, 20), subjects=np.arange(40) // 4)
     assert [(name, group.cases) for name, group in groups.items()] == [("Sex: F", None)]

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import pyarrow as pa
 import pytest
 import torch
-from transformers import AutoModel, AutoProcessor
+from transformers import AutoModel
 
 from modeling_tests import tiny
+from transformers_gloc.models import GlocEhrProcessor
 from transformers_gloc.models.ehr_vocabulary import MASK_ID, PAD_ID
 from transformers_gloc.training.code_trees import find_ancestry
 from transformers_gloc.training.recipe import load_recipe
@@ -60,8 +61,10 @@ def test_the_hierarchy_travels_in_the_checkpoint(processor, with_ancestry, tmp_p
     assert not torch.allclose(loaded(**inputs).logits, logits)
 
 
-def test_an_unseen_code_is_read_as_its_nearest_known_ancestor(tiny_run):
-    processor = AutoProcessor.from_pretrained(tiny_run.out / "model")
+def test_an_unseen_code_is_read_as_its_nearest_known_ancestor(run_copy, tiny_recipe, tmp_path):
+    run = run_recipe(None, run_copy, load_recipe(tiny_recipe, ["vocabulary.ancestors=true"]), "backbone")
+    run.processor.save_pretrained(str(tmp_path / "processor"))
+    processor = GlocEhrProcessor.from_pretrained(tmp_path / "processor")
     positions = processor.positions(
         processor.cut([tiny.event(1, "ICD10CM/I50.813"), tiny.event(2, "OTHER/I50")]).events
     )

@@ -55,10 +55,19 @@ def _groups(table: pa.Table, demographics: pa.Table) -> dict[str, dict[str, np.n
     band = np.where(np.isnan(age), UNKNOWN, np.array(AGE_BANDS)[np.digitize(age, AGE_EDGES)])
     dimensions = {"Sex": (sex, sorted(set(sex) - {UNKNOWN})), "Age": (band, AGE_BANDS)}
     return {
-        dimension: {name: values == name for name in (*names, UNKNOWN) if name in values}
+        dimension: _absorb_unknown({name: values == name for name in (*names, UNKNOWN) if name in values})
         for dimension, (values, names) in dimensions.items()
         if (values != UNKNOWN).any()
     }
+
+
+def _absorb_unknown(groups: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A few unknown cases join the largest group. Apart they would be hidden, and take a whole group with them."""
+    if UNKNOWN not in groups or groups[UNKNOWN].sum() >= SMALLEST_CELL:
+        return groups
+    unknown = groups.pop(UNKNOWN)
+    largest = max(groups, key=lambda name: groups[name].sum())
+    return groups | {f"{largest} or {UNKNOWN}": groups.pop(largest) | unknown}
 
 
 def _is_small(cases: pa.Table) -> bool:

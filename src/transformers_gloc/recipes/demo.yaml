@@ -1,6 +1,6 @@
 # A few minutes on two cores, offline.
 extends: cpu
-vocabulary: {max_positions: 64, ancestors: false}  # The simulator has few codes, and common ones.
+vocabulary: {max_positions: 64}
 backbone: {hidden_size: 96, num_layers: 3, num_heads: 4, max_steps: 60}
 encoder: {max_steps: 100}
 warmup: {max_steps: 650, learning_rate: 3.0e-3}

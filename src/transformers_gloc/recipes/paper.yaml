@@ -2,7 +2,7 @@
 # The paper's summary gives no learning rates, batch sizes or lengths of training; those here are ours and untuned.
 # It needs discharge notes, and a teacher: rationales.model here runs locally, or set rationales.url to a server.
 data: {current_stay_only: true}
-vocabulary: {pool_events: false, ancestors: false, max_positions: 2048}
+vocabulary: {pool_events: false, max_positions: 2048}
 backbone: {name: Qwen/Qwen3-1.7B}
 descriptions: {size: 2048, shrinkage: 0}
 encoder: {hidden_size: 768, num_layers: 8, num_heads: 12, mask_share: 0.3, contrast_weight: 0.1, epochs: 20, batch_size: 32, learning_rate: 2.0e-4}

@@ -1,7 +1,7 @@
 # The paper's sizes with this project's additions. The default on a GPU.
 extends: paper
 data: {current_stay_only: false}
-vocabulary: {pool_events: true, ancestors: true}
+vocabulary: {pool_events: true}
 descriptions: {shrinkage: 0.1}
 encoder: {keep_concept: 0.8}
 warmup: {epochs: 3, batch_size: 64, learning_rate: 1.0e-4, event_dropout: 0.4, position_dropout: 0.1, statistic_dropout: 0.2}

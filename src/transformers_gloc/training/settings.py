@@ -48,7 +48,7 @@ class Thinning(Section):
 class Vocabulary(Section):
     min_patients: PositiveInt = 5
     #: Read a rarer or unseen diagnosis, drug or procedure as its nearest ancestor that is common enough.
-    ancestors: bool = True
+    ancestors: bool = False
     pool_events: bool = True
     max_positions: PositiveInt = 2048
 
