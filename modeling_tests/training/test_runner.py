@@ -9,8 +9,9 @@ from safetensors.torch import load_file
 
 from transformers_gloc.errors import InputError
 from transformers_gloc.training import loop
+from transformers_gloc.training.claiming import claimed
 from transformers_gloc.training.recipe import SHIPPED, load_recipe
-from transformers_gloc.training.runner import claim_run, plan, run_recipe
+from transformers_gloc.training.runner import RUN_MARKER, plan, run_recipe
 from transformers_gloc.training.settings import Recipe
 
 SCRIPTS = Path(__file__).parents[2] / "training_scripts"
@@ -97,7 +98,7 @@ def test_a_folder_that_is_not_ours_or_is_in_use_is_refused(tmp_path, run_copy, t
     with pytest.raises(InputError, match="did not write"):
         run_recipe(tiny_hospital, tmp_path / "theirs", Recipe())
     assert [path.name for path in (tmp_path / "theirs").iterdir()] == ["model"]
-    with claim_run(run_copy), pytest.raises(InputError, match="Another process"):
+    with claimed(run_copy, RUN_MARKER), pytest.raises(InputError, match="Another process"):
         run_recipe(tiny_hospital, run_copy, Recipe())
 
 

@@ -5,8 +5,9 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from ..data.simulator import simulate
+from .claiming import claimed
 from .recipe import load_recipe
-from .runner import claim_run, run_recipe
+from .runner import RUN_MARKER, run_recipe
 from .workspace import Workspace
 
 PATIENTS = 2500
@@ -17,9 +18,9 @@ RISK_QUANTILE = 0.98
 
 def run_demo(out: Path) -> Workspace:
     source = out / "hospital"
-    claim_run(out)
-    if not source.exists():
-        simulate(source, PATIENTS)
+    with claimed(out, RUN_MARKER):
+        if not source.exists():
+            simulate(source, PATIENTS)
     return run_recipe(source, out, load_recipe("demo"))
 
 

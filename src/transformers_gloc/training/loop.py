@@ -11,7 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import datasets
 import torch
+import transformers
 from safetensors.torch import load_model, save_model
 from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainerCallback, TrainerState
 
@@ -56,6 +58,13 @@ def training_only(model: PreTrainedModel, settings: ModelLoop, but: Collection[P
     if adapted is not None:
         adapted.merge_and_unload()
         vars(model).pop("peft_config", None)
+
+
+def quiet_libraries() -> None:
+    """Leave the terminal to the stages' own progress bars."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    datasets.disable_progress_bars()
 
 
 def keep_freed_memory() -> None:

@@ -14,26 +14,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import datasets
 import transformers
 import yaml
-from filelock import FileLock, Timeout
 from rich.console import Console
 
 from .. import __version__
 from ..data import DataSettings, is_prepared, prepare, print_audit, source_fingerprint
 from ..errors import InputError
-from ..folders import require_ours
 from .alignment import align_globally, align_locally
 from .backbone import build_backbone
 from .baselines import train_baselines
 from .calibration import calibrate_model
+from .claiming import claimed
 from .descriptions import build_descriptions
 from .direct import train_direct, train_single_tasks
 from .encoder import pretrain_encoder
 from .grpo import train_grpo
 from .held_out import evaluate_run
-from .loop import WEIGHTS_FILE, keep_freed_memory
+from .loop import WEIGHTS_FILE, keep_freed_memory, quiet_libraries
 from .rationales import write_rationales
 from .settings import Recipe
 from .sft import train_sft
@@ -84,19 +82,9 @@ def plan(recipe: Recipe) -> dict[str, Stage]:
     }
 
 
-def claim_run(out: Path) -> FileLock:
-    """Mark `out` as a run, unless it is someone else's folder, and return the lock that a writer holds."""
-    require_ours(out, RUN_MARKER)
-    out.mkdir(parents=True, exist_ok=True)
-    (out / RUN_MARKER).touch()
-    return FileLock(out / "stages" / ".lock", timeout=0)
-
-
 def run_recipe(source: Path | None, out: Path, recipe: Recipe, until: str = "evaluation") -> Workspace:
     """Bring stage `until`, and all that it needs, up to date. With no `source`, the run's data stays as it is."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    datasets.disable_progress_bars()
+    quiet_libraries()
     keep_freed_memory()
     if until not in (stages := plan(recipe)):
         raise InputError(f"There is no stage {until!r}. The stages are {', '.join(stages)}.")
@@ -108,18 +96,15 @@ def run_recipe(source: Path | None, out: Path, recipe: Recipe, until: str = "eva
         if recipe.data.model_dump(mode="json") != prepared_with:
             raise InputError(f"The data in {out} was prepared with other `data` settings. Give the source again.")
     data_key = None if source is None or is_own_data else source_fingerprint(source, recipe.data)
-    try:
-        with claim_run(out):
-            runner = Runner(Workspace(recipe, out))
-            if source is not None and data_key is not None:
-                runner.update_data(source, data_key)
-            needed = runner.ancestors(until) | {until}
-            for name in filter(needed.__contains__, runner.stages):
-                runner.update(name)
-            (out / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False))
-            return runner.workspace
-    except Timeout:
-        raise InputError(f"Another process is running in {out}. Wait for it, or give another folder.") from None
+    with claimed(out, RUN_MARKER):
+        runner = Runner(Workspace(recipe, out))
+        if source is not None and data_key is not None:
+            runner.update_data(source, data_key)
+        needed = runner.ancestors(until) | {until}
+        for name in filter(needed.__contains__, runner.stages):
+            runner.update(name)
+        (out / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False))
+        return runner.workspace
 
 
 class Runner:

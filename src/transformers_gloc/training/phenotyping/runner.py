@@ -6,18 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import datasets
 import numpy as np
 import pyarrow as pa
-import transformers
 import yaml
-from filelock import FileLock, Timeout
 from rich.console import Console
 
 from ...errors import InputError
 from ...evaluation.phenotype_report import write_phenotype_report
 from ...evaluation.phenotype_scores import metric_rows, score_classes
-from ...folders import replacing, require_ours
+from ...folders import replacing
+from ..claiming import claimed
+from ..loop import quiet_libraries
 from .baselines import logistic_regression, look_up
 from .loops import read_visits
 from .patients import write_patients
@@ -31,21 +30,13 @@ console = Console(stderr=True, highlight=False, markup=False)
 @contextmanager
 def open_study(source: Path, out: Path, settings: PhenotypeSettings) -> Iterator[Study]:
     """Claim `out`, unless it is someone else's folder."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    datasets.disable_progress_bars()
+    quiet_libraries()
     if not source.exists():
         raise InputError(f"{source} does not exist.")
     if out.resolve().is_relative_to(source.resolve()) or source.resolve().is_relative_to(out.resolve()):
         raise InputError(f"The output {out} and the input {source} overlap. Give an output folder elsewhere.")
-    require_ours(out, MARKER)
-    out.mkdir(parents=True, exist_ok=True)
-    (out / MARKER).touch()
-    try:
-        with FileLock(out / "stages" / ".lock", timeout=0):
-            yield Study(source, out, settings)
-    except Timeout:
-        raise InputError(f"Another process is running in {out}. Wait for it, or give another folder.") from None
+    with claimed(out, MARKER):
+        yield Study(source, out, settings)
 
 
 def run_pretraining(source: Path, out: Path, settings: PhenotypeSettings) -> None:
