@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 from transformers_gloc.errors import InputError
 from transformers_gloc.training import loop
 from transformers_gloc.training.claiming import claimed
+from transformers_gloc.training.plan import plan
 from transformers_gloc.training.recipe import SHIPPED, load_recipe
-from transformers_gloc.training.runner import RUN_MARKER, plan, run_recipe
+from transformers_gloc.training.runner import RUN_MARKER, run_recipe
 from transformers_gloc.training.settings import Recipe
 
 SCRIPTS = Path(__file__).parents[2] / "training_scripts"

@@ -13,8 +13,8 @@ from transformers_gloc.training.baselines.cases import held_out_cases, known_cas
 from transformers_gloc.training.baselines.linear import regress
 from transformers_gloc.training.baselines.recurrent import Gru, Retain
 from transformers_gloc.training.case_store import Case
+from transformers_gloc.training.plan import plan
 from transformers_gloc.training.recipe import load_recipe
-from transformers_gloc.training.runner import plan
 from transformers_gloc.training.workspace import Workspace
 
 TRAINED = ["logistic_counts", "gru", "retain", "ehr_bert_multi_task", "ehr_bert_single_task"]

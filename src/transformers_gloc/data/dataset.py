@@ -73,6 +73,7 @@ class PreparedDataset:
     def _open(self) -> None:
         self.name: str = self.manifest["name"]
         self.source_format: str = self.manifest["source_format"]
+        self.terms: str = self.manifest.get("terms", "unknown")
         self.current_stay_only: bool = self.manifest["current_stay_only"]
         self.end_of_source = datetime.fromisoformat(self.manifest["end_of_source"])
         self.tasks = {task["name"]: Task(**task) for task in self.manifest["tasks"]}

@@ -50,6 +50,7 @@ class GlocEhrConfig(Qwen3Config):
         gate_init: Starting logit of every cross-attention gate.
         selector_temperature: Temperature of the softmax that weighs positions in soft selection.
         trained_on, trained_at: The name of the source that trained the checkpoint, and a digest that recognises it.
+        data_terms: Whether that source is "simulated", "open", "credentialed" or of "unknown" terms.
         description_backbone: The pretrained model that embedded the descriptions. With None, it was trained from
             scratch, and lies in the checkpoint's `description_backbone` folder.
     """
@@ -94,6 +95,7 @@ class GlocEhrConfig(Qwen3Config):
     format_version: int = FORMAT_VERSION
     trained_on: str | None = None
     trained_at: str | None = None
+    data_terms: str = "unknown"
     description_backbone: str | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:

@@ -27,6 +27,7 @@ from .modeling_code_graph import GraphAttention
 from .modeling_ehr_encoder import EhrEncoder, EhrValueEmbedding
 from .modeling_ehr_memory import EhrMemory, EhrResampler, EhrSelector, GatedCrossAttention, Selection
 from .pipeline_gloc_ehr import EhrQuestionAnsweringPipeline
+from .upload_guard import GuardedUpload
 
 
 def pop_ehr_inputs(inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -57,7 +58,7 @@ class GlocEhrDecoderLayer(Qwen3DecoderLayer):
         return hidden_states
 
 
-class GlocEhrPreTrainedModel(Qwen3PreTrainedModel):
+class GlocEhrPreTrainedModel(GuardedUpload, Qwen3PreTrainedModel):
     config: GlocEhrConfig
     config_class = GlocEhrConfig
     _no_split_modules = ["GlocEhrDecoderLayer", "EhrEncoder", "EhrResampler", "EhrSelector"]

@@ -19,6 +19,7 @@ from .ehr_tasks import TaskSpec
 from .evidence_matching import MentionChecker, match_bullets
 from .grounded_decoding import Chain, write_chains
 from .response_format import NO, YES
+from .upload_guard import GuardedUpload
 
 CASE_FIELDS = ("record", "task", "question", "prediction_time")
 BATCH_SIZE = 64
@@ -47,7 +48,7 @@ class Reply:
     without: list[float] = field(default_factory=list)
 
 
-class EhrQuestionAnsweringPipeline(Pipeline):
+class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
     """Answers a Yes or No question about a record, with a probability and evidence cited from that record.
 
     ```python

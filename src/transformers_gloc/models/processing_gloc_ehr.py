@@ -15,11 +15,12 @@ from .ehr_records import RecordError
 from .ehr_tasks import TaskSpec
 from .ehr_vocabulary import EVENT_TYPES, STATISTICS, VOCABULARY_FILE, EhrVocabulary
 from .response_format import PLACEHOLDER, ResponseFormat
+from .upload_guard import GuardedUpload
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
-class GlocEhrProcessor(ProcessorMixin):
+class GlocEhrProcessor(GuardedUpload, ProcessorMixin):
     """Turns records into positions, each pointing back at its events, and questions into prompts.
 
     Args:
@@ -30,6 +31,7 @@ class GlocEhrProcessor(ProcessorMixin):
         current_stay_only: Read nothing from before the latest admission but the static facts.
         tasks: The trained tasks by name.
         open_questions: Whether the backbone was pretrained, and so can read a question that it never trained on.
+        data_terms: As in `GlocEhrConfig`. The vocabulary too is learned from patients.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class GlocEhrProcessor(ProcessorMixin):
         current_stay_only: bool = False,
         tasks: dict[str, TaskSpec | dict[str, Any]] | None = None,
         open_questions: bool = True,
+        data_terms: str = "unknown",
     ):
         tokenizer.add_tokens([PLACEHOLDER], special_tokens=True)
         if tokenizer.pad_token is None:
@@ -56,6 +59,7 @@ class GlocEhrProcessor(ProcessorMixin):
             name: TaskSpec(**task) if isinstance(task, dict) else task for name, task in (tasks or {}).items()
         }
         self.open_questions = open_questions
+        self.data_terms = data_terms
         self.format = ResponseFormat(tokenizer, global_memory_size)
 
     def __call__(
@@ -133,6 +137,7 @@ class GlocEhrProcessor(ProcessorMixin):
         names = ("global_memory_size", "pool_events", "max_positions", "current_stay_only", "open_questions")
         return {
             **{name: getattr(self, name) for name in names},
+            "data_terms": self.data_terms,
             "tasks": {name: asdict(task) for name, task in self.tasks.items()},
             "processor_class": type(self).__name__,
             "auto_map": {"AutoProcessor": "processing_gloc_ehr.GlocEhrProcessor"},

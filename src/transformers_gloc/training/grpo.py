@@ -17,7 +17,7 @@ from .workspace import Workspace
 def train_grpo(workspace: Workspace, folder: Path) -> None:
     # TRL loads the reference from the folder that the policy came from.
     model, settings = workspace.load_model("sft"), workspace.recipe.grpo
-    steps = count_steps(settings, len(workspace.store.labelled("train")))
+    steps = count_steps(settings, len(workspace.asked("train")))
     with training_only(model, settings, but=["selector"]) as can_learn:
         if steps and can_learn:
             fit(make_trainer(workspace, model, folder / "loop", steps), "GRPO")
@@ -48,7 +48,7 @@ def make_trainer(workspace: Workspace, model: GlocEhrForCausalLM, folder: Path, 
 def _examples(workspace: Workspace, model: GlocEhrForCausalLM, count: int) -> list[GrpoExample]:
     """Prompts balanced by task and label."""
     settings, vocabulary = workspace.recipe.grpo, workspace.vocabulary
-    views = draw(workspace.store.labelled("train"), count, workspace.recipe.seed, lambda case: (case.task, case.label))
+    views = draw(workspace.asked("train"), count, workspace.recipe.seed, lambda case: (case.task, case.label))
     share = settings.attribution_share if settings.evidence_weight else 0
     effects = (
         [found.weights() for found in attribute_views(workspace, model, views, settings)] if share else [{}] * count
@@ -68,8 +68,7 @@ def _examples(workspace: Workspace, model: GlocEhrForCausalLM, count: int) -> li
             for finding, (first, *_) in record.findings(vocabulary).items()
         }
 
-    questions = {name: task.question for name, task in workspace.dataset.tasks.items()}
     return [
-        GrpoExample(questions[str(case.task)], bool(case.label), partial(positions, index), partial(credits, index))
+        GrpoExample(workspace.question(case), bool(case.label), partial(positions, index), partial(credits, index))
         for index, (case, _) in enumerate(views)
     ]

@@ -18,6 +18,7 @@ from safetensors.torch import load_model, save_model
 from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainerCallback, TrainerState
 
 from ..errors import InputError
+from ..models.upload_guard import GuardedUpload
 from ..progress import progress
 from .settings import Loop, ModelLoop, Part
 
@@ -161,7 +162,7 @@ def _last_whole_checkpoint(folder: Path) -> str | None:
     return None
 
 
-class NoTelemetry:
+class NoTelemetry(GuardedUpload):
     """For TRL's trainers, which otherwise report each use to the Hub. Nothing leaves a machine that holds records."""
 
     def _send_telemetry(self) -> None:

@@ -37,7 +37,7 @@ class Rationale:
 def write_rationales(workspace: Workspace, folder: Path) -> None:
     """Tuning patients' rationales only ever choose SFT's checkpoint."""
     settings, store, seed = workspace.recipe.rationales, workspace.store, workspace.recipe.seed
-    train, tuning = store.labelled("train"), store.labelled("tuning")
+    train, tuning = workspace.asked("train"), workspace.asked("tuning")
 
     def group(case: Case) -> tuple:
         return case.task, settings.balance_labels and case.label
@@ -92,7 +92,7 @@ def _by_llm(workspace: Workspace, views: list[tuple[Case, int]], folder: Path) -
     cases = (
         TeacherCase(
             str(number),
-            workspace.dataset.tasks[str(case.task)].question,
+            workspace.question(case),
             list(workspace.positions(case, settings, view).findings(workspace.vocabulary)),
             bool(case.label),
         )

@@ -62,6 +62,7 @@ class Workspace:
             current_stay_only=self.dataset.current_stay_only,
             tasks={name: TaskSpec(task.question, task.anchor, task.hours) for name, task in self.dataset.tasks.items()},
             open_questions=self.recipe.backbone.name is not None,
+            data_terms=self.dataset.terms,
         )
 
     def model_settings(self) -> dict[str, Any]:
@@ -80,6 +81,7 @@ class Workspace:
             "ehr_id_dropout": encoder.id_dropout,
             "trained_on": self.dataset.name,
             "trained_at": site_of(self.dataset),
+            "data_terms": self.dataset.terms,
             "description_backbone": self.recipe.backbone.name,
         }
 
@@ -106,8 +108,15 @@ class Workspace:
         drawn = draw(cases, steps * examples_a_step(loop), self.recipe.seed + offset, lambda case: case.task)
         return by_length(drawn, cache(self.store.length), loop.batch_size)
 
+    def asked(self, split: str) -> list[Case]:
+        """The cases that the language model learns to answer."""
+        return self.store.labelled(split)
+
+    def question(self, case: Case) -> str:
+        return self.dataset.tasks[str(case.task)].question
+
     def prompt(self, case: Case) -> list[int]:
-        return self.processor.format.prompt(self.dataset.tasks[str(case.task)].question)
+        return self.processor.format.prompt(self.question(case))
 
     def positions(self, case: Case, thinning: Thinning | None = None, seed: int = 0) -> Positions:
         """A case's model input. A `seed` other than 0 picks one random view of it, always the same."""

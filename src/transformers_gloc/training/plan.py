@@ -1,0 +1,61 @@
+"""The stages of a recipe, in their order, and what each depends on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from .alignment import align_globally, align_locally
+from .backbone import build_backbone
+from .baselines import train_baselines
+from .calibration import calibrate_model
+from .descriptions import build_descriptions
+from .direct import train_direct, train_single_tasks
+from .encoder import pretrain_encoder
+from .grpo import train_grpo
+from .held_out import evaluate_run
+from .rationales import write_rationales
+from .settings import Recipe
+from .sft import train_sft
+from .vocabulary import build_vocabulary
+from .warmup import warm_up_encoder
+from .workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`needs` are the stages whose output it reads. `publishes` are moved from its folder to the top of the run."""
+
+    run: Callable[[Workspace, Path], None]
+    needs: tuple[str, ...]
+    sections: tuple[str, ...]
+    publishes: tuple[str, ...] = ()
+
+
+def plan(recipe: Recipe) -> dict[str, Stage]:
+    teacher_reads = "direct" if recipe.rationales.teacher == "attribution" else "vocabulary"
+    return {
+        "vocabulary": Stage(build_vocabulary, ("data",), ("vocabulary",)),
+        "backbone": Stage(build_backbone, ("vocabulary",), ("seed", "backbone")),
+        "descriptions": Stage(build_descriptions, ("backbone",), ("descriptions",)),
+        "encoder": Stage(pretrain_encoder, ("descriptions",), ("encoder",)),
+        "warmup": Stage(warm_up_encoder, ("encoder",), ("warmup",)),
+        "global_alignment": Stage(align_globally, ("warmup",), ("interface", "global_alignment")),
+        "local_alignment": Stage(align_locally, ("global_alignment",), ("local_alignment",)),
+        "direct": Stage(train_direct, ("local_alignment",), ("direct",)),
+        "single_task": Stage(train_single_tasks, ("local_alignment",), ("single_task", "direct")),
+        "rationales": Stage(write_rationales, (teacher_reads,), ("seed", "rationales")),
+        "sft": Stage(train_sft, ("rationales", recipe.sft.start_from), ("sft",)),
+        "grpo": Stage(train_grpo, ("sft",), ("grpo",)),
+        "calibration": Stage(calibrate_model, ("grpo",), ("calibration",), ("model",)),
+        "baselines": (
+            Stage(train_baselines, ("encoder",), ("seed", "baselines", "warmup"))
+            if recipe.baselines.needs_encoder
+            else Stage(train_baselines, ("vocabulary",), ("seed", "baselines"))
+        ),
+        "evaluation": Stage(
+            evaluate_run,
+            ("calibration", "baselines", "single_task", "direct"),
+            ("evaluation",),
+            ("predictions", "metrics.json", "report.html"),
+        ),
+    }
