@@ -24,6 +24,7 @@ def counts(dataset, task):
 )
 def test_the_three_forms_of_the_mimic_demo(tmp_path, name, stays, long_enough, long, discharges, readmissions, billed):
     dataset = prepared(tmp_path, open_data(name), end_of_source=date(2300, 1, 1))
+    assert dataset.terms == "open" and "ODbL" in dataset.origin.credit
     assert len(dataset.stays()) == stays
     assert counts(dataset, "mortality") == (long_enough, 13)
     assert counts(dataset, "long_stay") == (long_enough, long)
@@ -47,6 +48,7 @@ def test_the_three_forms_of_the_mimic_demo(tmp_path, name, stays, long_enough, l
 
 def test_physionet_2012(tmp_path):
     dataset = prepared(tmp_path, open_data("physionet2012"))
+    assert dataset.terms == "open" and "ODC-By" in dataset.origin.credit
     assert counts(dataset, "mortality") == (8000, 554 + 568)
     assert dataset.audit["tasks"]["mortality"]["splits"]["held_out"]["positives"] == 568
     assert dataset.audit["splits"]["subjects"]["tuning"] == pytest.approx(500, abs=60)
@@ -59,5 +61,6 @@ def test_physionet_2012(tmp_path):
 def test_other_sources_need_no_options(tmp_path, name, patients):
     dataset = prepared(tmp_path, open_data(name))
     assert dataset.audit["subjects"] == patients
+    assert dataset.terms == ("open" if "mimic" in name else "unknown")
     assert dataset.audit["rows"]["kept"] > 0.99 * dataset.audit["rows"]["read"]
     meds.DataSchema.validate(pq.read_table(dataset.event_files))

@@ -88,6 +88,7 @@ def print_audit(dataset: PreparedDataset, console: Console | None = None) -> Non
         f"{audit['codes']:,} codes",
         "bold",
     )
+    say(f"Terms: {dataset.terms}. {dataset.origin.credit}".strip())
     say(f"{stays['stays']:,} stays from {stays['inpatient_visits']:,} inpatient visits, of {stays['visits']:,} visits")
     say(f"End of the source: {end['date']} ({'as set' if end['set_by_user'] else 'set end_of_source to change it'})")
     patients = ", ".join(f"{count:,} {split}" for split, count in audit["splits"]["subjects"].items())

@@ -23,6 +23,7 @@ from .extract import Extract
 from .files import table_name, walk
 from .giveaways import find_giveaways
 from .readers import read_source
+from .recognition import as_stated, recognise
 from .settings import DataSettings
 from .shards import write_events
 
@@ -49,6 +50,8 @@ def convert(db: Database, source: Path, folder: Path) -> None:
     ):
         extract.dropped[extract.tables[table], reason] += rows
     subjects.identify(db)
+    name = extract.name or (source.name if source.is_dir() else source.name.split(".")[0])
+    origin = as_stated(recognise(source, source_format, name, extract), settings)
     stays.collect_milestones(extract)
     end_of_source = stays.build_stays(extract)
     if not db.value("SELECT count(*) FROM visits"):
@@ -61,7 +64,6 @@ def convert(db: Database, source: Path, folder: Path) -> None:
         reasons = "".join(f" Dropped from {table}: {n} ({why})." for (table, why), n in sorted(extract.dropped.items()))
         raise InputError(f"{source} holds no events.{reasons}")
 
-    name = extract.name or (source.name if source.is_dir() else source.name.split(".")[0])
     codes = codes.filter(pa.array(written.code_counts > 0))
     _write_metadata(db, folder, name, codes)
     patients = dict(db.rows("SELECT split, count(*) FROM subjects GROUP BY ALL"))
@@ -83,6 +85,7 @@ def convert(db: Database, source: Path, folder: Path) -> None:
         "format_version": FORMAT_VERSION,
         "name": name,
         "source_format": source_format,
+        "origin": asdict(origin),
         "current_stay_only": False,
         "end_of_source": end_of_source.isoformat(),
         "settings": settings.model_dump(mode="json", include=_FIXED_SETTINGS),
@@ -100,6 +103,7 @@ def extend(db: Database, source: PreparedDataset, folder: Path) -> None:
             raise InputError(
                 f"{source.path} was prepared with {key} = {used}. To use {asked[key]}, prepare its raw source again."
             )
+    manifest = source.manifest | {"origin": asdict(as_stated(source.origin, db.settings))}
     db.settings = db.settings.model_copy(update={"minimum_age": source.manifest["settings"]["minimum_age"]})
     for part in ("metadata", "labels"):
         if (source.path / part).is_dir():
@@ -114,7 +118,7 @@ def extend(db: Database, source: PreparedDataset, folder: Path) -> None:
             shutil.copyfile(file, copy)
     for view, name in (("stays", "stays"), ("subjects", "subject_splits")):
         db.run(f"CREATE VIEW {view} AS FROM {parquet(folder / 'metadata' / f'{name}.parquet')}")
-    _add_tasks(db, folder, source.manifest, source.audit, iter(()))
+    _add_tasks(db, folder, manifest, source.audit, iter(()))
 
 
 def _source_cohorts(extract: Extract, end_of_source: datetime) -> Iterator[tasks.Cohort]:

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ..errors import InputError
+from .origins import Origin
 
 FORMAT_VERSION = 1
 MANIFEST = "metadata/gloc.json"
@@ -73,7 +74,8 @@ class PreparedDataset:
     def _open(self) -> None:
         self.name: str = self.manifest["name"]
         self.source_format: str = self.manifest["source_format"]
-        self.terms: str = self.manifest.get("terms", "unknown")
+        self.origin = Origin(**self.manifest.get("origin", {"title": self.name}))
+        self.terms = self.origin.terms
         self.current_stay_only: bool = self.manifest["current_stay_only"]
         self.end_of_source = datetime.fromisoformat(self.manifest["end_of_source"])
         self.tasks = {task["name"]: Task(**task) for task in self.manifest["tasks"]}

@@ -73,6 +73,9 @@ class DataSettings(BaseModel):
     thresholds: dict[TaskName, Threshold] = Field(default={}, description="Tasks like those, for any code.")
     current_stay_only: bool = Field(default=False, description="Show the model only the stay that it is asked about.")
 
+    terms: Literal["simulated", "open", "credentialed"] | None = Field(default=None, description="If not recognised.")
+    credit: str = Field(default="", description="The source's makers and licence, for the model card.")
+
     memory_gb: float = Field(default=4, ge=1, description="Preparation spills to disk to stay within this.")
 
     @property

@@ -11,7 +11,7 @@ from .analysis import EvidenceAnalysis
 from .calibration import MIN_CASES_A_CLASS, MODES, calibrate_task
 from .predictions import Predictions
 from .results import model_rows, predict_held_out, write_results
-from .transfer import BACKBONE_FOLDER, Coverage, copy_description_backbone
+from .transfer import BACKBONE_FOLDER, Coverage, copy_description_backbone, record_source
 
 RESULTS_MARKER, MODEL_MARKER = ".gloc-evaluation", ".gloc-calibrated"
 RESAMPLES = 1000
@@ -51,6 +51,7 @@ def calibrate_copy(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, 
     if not (fitted := {name: task for name, task in fitted.items() if task.is_calibrated}):
         raise InputError(f"No task has {MIN_CASES_A_CLASS} tuning cases of each outcome in {dataset.name}.")
     ask.processor.tasks |= fitted
+    record_source(ask, dataset)
     ask.save_pretrained(str(folder))
     if ask.model.config.description_backbone is None:
         source = ask.model.name_or_path

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.dataset as ds
 
+from ..data import PreparedDataset
+from ..data.extract import BIRTH, FEMALE, MALE
 from .metrics import score_predictions
 
 SMALLEST_CELL = 11
@@ -23,6 +26,23 @@ class Subgroup:
     cases: int | None = None
     positives: int | None = None
     auroc: dict[str, dict] | None = None  # a row of metrics for each system
+
+
+def read_demographics(dataset: PreparedDataset) -> pa.Table:
+    """`subject_id`, `sex` and `birth` of the held-out patients."""
+    files = [str(file) for file in dataset.event_files_of("held_out") or dataset.event_files]
+    is_fact = pc.field("code").isin([BIRTH, FEMALE, MALE])
+    events = ds.dataset(files).to_table(["subject_id", "time", "code"], filter=is_fact)
+    is_birth = pc.equal(events["code"], BIRTH)
+    facts = pa.table(
+        {
+            "subject_id": events["subject_id"],
+            "sex": pc.if_else(is_birth, None, pc.utf8_slice_codeunits(events["code"], -1)),
+            "birth": pc.if_else(is_birth, events["time"], None),
+        }
+    )
+    grouped = facts.group_by("subject_id").aggregate([("sex", "min"), ("birth", "min")])
+    return grouped.rename_columns({"sex_min": "sex", "birth_min": "birth"})
 
 
 def score_subgroups(tables: dict[str, pa.Table], demographics: pa.Table) -> list[Subgroup]:

@@ -4,7 +4,7 @@ import hashlib
 import re
 import shutil
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import duckdb
@@ -15,6 +15,7 @@ from torch import nn
 from transformers import AutoModel
 
 from ..data import PreparedDataset
+from ..data.origins import origins_of, strictest
 from ..errors import InputError
 from ..models import EhrQuestionAnsweringPipeline
 from ..models.description_embedding import embed_texts, whiten
@@ -61,6 +62,14 @@ def copy_description_backbone(backbone: str | Path, checkpoint: Path) -> None:
         shutil.copy(Path(backbone) / name, checkpoint / BACKBONE_FOLDER)
 
 
+def record_source(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> None:
+    """A model that a further source has shaped names it too, and has the stricter terms."""
+    config, origin = ask.model.config, asdict(dataset.origin)
+    known = list(map(asdict, origins_of(config.to_dict())))
+    config.data_terms = ask.processor.data_terms = strictest(config.data_terms, ask.processor.data_terms, dataset.terms)
+    config.data_origins = known if origin in known else [*known, origin]
+
+
 def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Coverage:
     """Teach the pipeline, in place, the codes of `dataset`, and withdraw calibration that was fitted elsewhere."""
     processor, config, site = ask.processor, ask.model.config, site_of(dataset)
@@ -69,6 +78,8 @@ def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Covera
         name: task if task.site == site else replace(task, is_calibrated=False)
         for name, task in processor.tasks.items()
     }
+    if not is_home:
+        record_source(ask, dataset)
     vocabulary, codes, events, new = processor.vocabulary, _codes(dataset), Counter[str](), []
     if site == config.trained_at or not is_home:
         vocabulary.aliases = {} if is_home else _aliases(vocabulary, codes, site)

@@ -15,13 +15,13 @@ import pyarrow.parquet as pq
 
 from ...errors import InputError
 from ...folders import require_ours
+from ..recognition import SIMULATION_MARKER as MARKER
 from .catalog import load_catalog
 from .events import draw_exposures, draw_measurements, write_notes
 from .omop import COLUMNS, Block, vocabulary_tables
 from .stays import draw_stays
 from .truth import truth_tables
 
-MARKER = "truth/simulation.json"
 BLOCK_PATIENTS = 1_000
 
 
