@@ -5,7 +5,8 @@ from typing import Any
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 
-FORMAT_VERSION = 1
+from .checked_loading import FORMAT_VERSION, require_known_format
+
 AUTO_MAP = {
     "AutoConfig": "configuration_hbert.HBertConfig",
     "AutoModel": "modeling_hbert.HBertModel",
@@ -31,6 +32,9 @@ class HBertConfig(PreTrainedConfig):
         decompose: Whether a code brings its ancestors into the input. False reads the codes alone.
         num_graph_layers: Layers of graph attention. With 0, a node's vector is a plain embedding.
         trained_on: Name of the source that trained the checkpoint.
+        data_terms: Whether that source is "simulated", "open", "credentialed" or of "unknown" terms.
+        data_origins: Its title, terms and credit, for the model card.
+        min_patients: Every code that the checkpoint lists from that source has this many training patients.
     """
 
     model_type = "hbert"
@@ -48,13 +52,12 @@ class HBertConfig(PreTrainedConfig):
 
     format_version: int = FORMAT_VERSION
     trained_on: str | None = None
+    data_terms: str = "unknown"
+    data_origins: list[dict[str, str]] | None = None
+    min_patients: int = 1
 
     def __post_init__(self, **kwargs: Any) -> None:
-        if self.format_version > FORMAT_VERSION:
-            raise ValueError(
-                f"This checkpoint has format version {self.format_version}, and this code reads up to "
-                f"{FORMAT_VERSION}. Upgrade transformers_gloc."
-            )
+        require_known_format(self.format_version)
         for heads in ("num_attention_heads", "num_graph_heads"):
             if self.hidden_size % getattr(self, heads):
                 raise ValueError(

@@ -7,13 +7,15 @@ from transformers import PreTrainedModel
 from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPooling, MaskedLMOutput, SequenceClassifierOutput
 
+from .checked_loading import CheckedModel
 from .configuration_hbert import HBertConfig
 from .modeling_code_graph import CodeGraph, GraphAttention
 from .modeling_ehr_layers import EhrBlock
 from .processing_hbert import MASK_ID, PAD_ID
+from .upload_guard import GuardedUpload
 
 
-class HBertPreTrainedModel(PreTrainedModel):
+class HBertPreTrainedModel(GuardedUpload, CheckedModel, PreTrainedModel):
     config: HBertConfig
     config_class = HBertConfig
     base_model_prefix = "hbert"

@@ -9,24 +9,28 @@ import numpy as np
 import torch
 from transformers import BatchFeature, ProcessorMixin
 
+from .checked_loading import CheckedProcessor
 from .code_tree import CodeTree
+from .upload_guard import GuardedUpload
 
 PAD_ID, VISIT_ID, MASK_ID = range(3)
 FIRST_NODE_ID = 3
 
 
-class HBertProcessor(ProcessorMixin):
+class HBertProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
     """Turns visits into sets of node ids.
 
     Args:
         tree: The nodes that the model knows. For a model of leaves alone, none has a parent.
         max_nodes: A visit with more nodes keeps its most general ones.
+        data_terms: As in `HBertConfig`. The tree too is learned from patients.
     """
 
-    def __init__(self, tree: CodeTree | dict[str, Any], max_nodes: int = 512):
+    def __init__(self, tree: CodeTree | dict[str, Any], max_nodes: int = 512, data_terms: str = "unknown"):
         super().__init__()
         self._tree = CodeTree(**tree) if isinstance(tree, dict) else tree
         self.max_nodes = max_nodes
+        self.data_terms = data_terms
 
     @property
     def tree(self) -> CodeTree:
@@ -68,6 +72,7 @@ class HBertProcessor(ProcessorMixin):
         return {
             "tree": asdict(self.tree),
             "max_nodes": self.max_nodes,
+            "data_terms": self.data_terms,
             "processor_class": type(self).__name__,
             "auto_map": {"AutoProcessor": "processing_hbert.HBertProcessor"},
         }

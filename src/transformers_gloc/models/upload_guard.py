@@ -1,5 +1,75 @@
 """`push_to_hub` cannot gate a repo, so it is open only to what was trained on simulated or open data."""
 
+import inspect
+import os
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.utils import HFValidationError, validate_repo_id
+
+OPEN_TERMS = ("simulated", "open")
+
+
+def is_local_path(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return True
+    return Path(name).is_dir()
+
+
+def require_open(owner: Any) -> None:
+    """Refuse to upload a model or a processor, or a pipeline or trainer that holds one, unless all of it is open."""
+    config = getattr(getattr(owner, "model", owner), "config", None)
+    parts = (owner, config, getattr(owner, "processor", None))
+    terms = {part.data_terms for part in parts if hasattr(part, "data_terms")} or {"unknown"}
+    if closed := sorted(terms.difference(OPEN_TERMS)):
+        raise PermissionError(
+            f"The terms of this model's training data are {closed[0]}, and `push_to_hub` cannot gate a repo. "
+            "Use `gloc publish MODEL --hub REPO`, or `--physionet DIR` for a model of MIMIC."
+        )
+    if (backbone := getattr(config, "description_backbone", None)) and is_local_path(backbone):
+        raise PermissionError(
+            f"This model's config names the local folder {backbone}. `gloc publish` sends that backbone in its place."
+        )
+
 
 class GuardedUpload:
-    """For the models, the processors, the pipeline and the trainers."""
+    """For the models, the processors and the pipeline. The refusal comes before any request."""
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        require_open(self)
+        return super().push_to_hub(*args, **kwargs)  # type: ignore[misc]
+
+    def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> Any:
+        save = super().save_pretrained  # type: ignore[misc]
+        if inspect.signature(save).bind(save_directory, *args, **kwargs).arguments.get("push_to_hub"):
+            require_open(self)
+        return save(os.fspath(save_directory), *args, **kwargs)
+
+
+class GuardedTrainer:
+    """For trainers. They send the model alone, as their output folder holds optimizer states, pickles and logs."""
+
+    def init_hf_repo(self: Any, *args: Any, **kwargs: Any) -> None:
+        """`push_to_hub=True` calls this while the trainer is constructed."""
+        require_open(self)
+        super().init_hf_repo(*args, **kwargs)  # type: ignore[misc]
+
+    def push_to_hub(
+        self: Any,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card_fields: Any,
+    ) -> Any:
+        self.init_hf_repo(token=token, private=private)
+        if not self.is_world_process_zero():
+            return None
+        options = {"token": token or self.args.hub_token, "revision": revision or self.args.hub_revision}
+        return self.model.push_to_hub(self.hub_model_id, commit_message=commit_message, **options)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        return
