@@ -81,10 +81,22 @@ class PreparedDataset:
         self.tasks = {task["name"]: Task(**task) for task in self.manifest["tasks"]}
         self.event_files = [self.path / name for name in self.manifest["event_files"]]
         self.audit: dict[str, Any] = json.loads((self.path / "audit.json").read_text(encoding="utf-8"))
-        tables = [f"metadata/{name}" for name in ("codes", "subject_splits", "stays", "source_ids")]
-        tables += [f"labels/{name}" for name in self.tasks]
-        for file in [*self.event_files, *(self.path / f"{name}.parquet" for name in tables)]:
-            pq.read_metadata(file)
+        self._check_files()
+
+    def _check_files(self) -> None:
+        """Each file must be whole, and those of patients must have as many rows as the audit counted."""
+        for name in ("codes", "source_ids"):
+            pq.read_metadata(self.path / "metadata" / f"{name}.parquet")
+        if sum(pq.read_metadata(file).num_rows for file in self.event_files) != self.audit["events"]:
+            raise ValueError("the events are not those of its audit")
+        counted = {
+            "metadata/subject_splits": self.audit["subjects"],
+            "metadata/stays": self.audit["stays"]["stays"],
+            **{f"labels/{name}": self.audit["tasks"][name]["cases"] for name in self.tasks},
+        }
+        for name, rows in counted.items():
+            if pq.read_metadata(self.path / f"{name}.parquet").num_rows != rows:
+                raise ValueError(f"{name}.parquet is not that of its audit")
 
     def _table(self, name: str, split: str | None = None, columns: list[str] | None = None) -> pa.Table:
         with pq.ParquetFile(self.path / f"{name}.parquet") as file:

@@ -3,17 +3,15 @@
 import hashlib
 import json
 import re
-import shutil
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 
 import duckdb
-from filelock import FileLock, Timeout
 
 from .. import __version__
 from ..errors import InputError
-from ..folders import require_ours
+from ..folders import replacing_whole
 from .conversion import convert, extend
 from .database import Database
 from .dataset import FORMAT_VERSION, MANIFEST, PreparedDataset, is_prepared
@@ -21,7 +19,7 @@ from .files import walk
 from .settings import DataSettings
 
 _OWN_FILE = (
-    r"audit\.json|data/(train|tuning|held_out)/\d+\.parquet|(.*/)?\.DS_Store"
+    r"audit\.json|data/(train|tuning|held_out)/\d+\.parquet"
     r"|metadata/((gloc|dataset)\.json|(codes|subject_splits|stays|source_ids)\.parquet)"
 )
 
@@ -32,19 +30,12 @@ def prepare(source: Path | str, out: Path | str, settings: DataSettings | None =
     for path in _inputs(source, settings):
         if out.is_relative_to(path) or path.is_relative_to(out):
             raise InputError(f"The output {out} and the input {path} overlap. Give an output folder elsewhere.")
-    require_ours(out, MANIFEST)
-    _refuse_additions(out)
     try:
-        with _scratch_beside(out) as scratch:
-            db, draft = Database(scratch, settings), scratch / "dataset"
-            with closing(db):
-                if is_prepared(source):
-                    extend(db, PreparedDataset(source), draft)
-                else:
-                    convert(db, source, draft)
-            if out.exists():
-                out.rename(scratch / "replaced")
-            draft.rename(out)
+        with replacing_whole(out, MANIFEST, _own_files(out)) as draft, closing(Database(draft.parent, settings)) as db:
+            if is_prepared(source):
+                extend(db, PreparedDataset(source), draft)
+            else:
+                convert(db, source, draft)
     except duckdb.OutOfMemoryException as error:
         raise InputError(
             f"Preparing {source} needs more than {settings.memory_gb:g} GB of memory, or more disk beside {out}. "
@@ -73,15 +64,13 @@ def source_fingerprint(source: Path | str, settings: DataSettings | None = None)
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def _refuse_additions(out: Path) -> None:
-    """An earlier dataset is replaced whole, so it must hold nothing that the user has put there."""
+def _own_files(out: Path) -> Callable[[str], bool]:
+    """Tells the files of an earlier dataset in `out` from any that the user has put there."""
     try:
         labels = [f"labels/{task['name']}.parquet" for task in json.loads((out / MANIFEST).read_bytes())["tasks"]]
     except (OSError, ValueError, KeyError, TypeError):  # No earlier dataset, or a damaged one.
         labels = [f"labels/{file.name}" for file in out.glob("labels/*.parquet")]
-    for name in sorted(file.relative_to(out).as_posix() for file in out.rglob("*") if not file.is_dir()):
-        if name not in labels and not re.fullmatch(_OWN_FILE, name):
-            raise InputError(f"{out} holds {name}, which this command did not write. Move it, or give a new folder.")
+    return lambda name: name in labels or bool(re.fullmatch(_OWN_FILE, name))
 
 
 def _inputs(source: Path, settings: DataSettings) -> list[Path]:
@@ -90,23 +79,3 @@ def _inputs(source: Path, settings: DataSettings) -> list[Path]:
         if not path.exists():
             raise InputError(f"{path} does not exist.")
     return [path.resolve() for path in paths]
-
-
-@contextmanager
-def _scratch_beside(out: Path) -> Iterator[Path]:
-    """A private folder on the same file system as `out`. What a killed run left there is cleared first."""
-    root = out.with_name(f".{out.name}.preparing")
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    try:
-        lock = FileLock(root / "lock", timeout=0).acquire()
-    except Timeout:
-        raise InputError(f"Another process is preparing {out}.") from None
-    with lock:
-        try:
-            shutil.rmtree(root / "work", ignore_errors=True)
-            (root / "work").mkdir()
-            yield root / "work"
-        finally:
-            if not out.exists() and (root / "work" / "replaced").exists():
-                (root / "work" / "replaced").rename(out)
-            shutil.rmtree(root, ignore_errors=True)

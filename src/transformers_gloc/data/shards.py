@@ -48,7 +48,7 @@ def write_events(extract: Extract, codes: pa.Table, folder: Path) -> Written:
     written, dealt = Written(np.zeros(len(codes), np.int64)), db.scratch / "dealt.arrow"
     pieces = _deal(extract, subjects["shard"].to_numpy(), dealt, written)
     recorded = np.zeros(len(subjects), bool)
-    with closing(one_ahead(_sorted_shards(extract, dealt, pieces))) as shards:
+    with closing(one_ahead(_sorted_shards(dealt, pieces))) as shards:
         for shard in shards:
             positions = shard["position"].to_numpy()
             recorded[positions] = True
@@ -107,7 +107,7 @@ def _count(batch: pa.RecordBatch, extract: Extract, written: Written) -> pa.Reco
     return batch
 
 
-def _sorted_shards(extract: Extract, file: Path, pieces: list[list[int]]) -> Iterator[pa.Table]:
+def _sorted_shards(file: Path, pieces: list[list[int]]) -> Iterator[pa.Table]:
     with pa.OSFile(str(file)) as stream:
         reader = pa.ipc.open_file(stream)
         for numbers in filter(None, pieces):

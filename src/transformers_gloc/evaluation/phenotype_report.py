@@ -16,22 +16,11 @@ from scipy.ndimage import gaussian_filter
 from sklearn.decomposition import PCA
 
 from .phenotype_scores import MEANS, SCORED
-from .plots import _GREY, _STYLE, _data_url
+from .plots import GREY, STYLE, data_url
 from .subgroups import SMALLEST_CELL
 from .templates import write_page
-from .wording import figure
+from .wording import figure, readable
 
-NAMES = {
-    "hb": "HB",
-    "berto": "BERTO",
-    "leafo": "LEAFO",
-    "leafo6": "LEAFO6",
-    "look_up": "Look-up",
-    "logistic_regression": "Logistic regression",
-    "macro": "All classes",
-    "macro_rare": "Rare classes",
-    "macro_uncoded": "Visits with no code of the class",
-}
 _COLOURS = ("#d55e00", "#0b5cad", "#009e73", "#a05fb0", "#c98a00", "#1c2530")
 _CELLS, _SMOOTHING = 64, 3
 
@@ -39,8 +28,7 @@ _CELLS, _SMOOTHING = 64, 3
 def _by_system(metrics: list[dict]) -> dict[str, dict[tuple[str, str], dict]]:
     systems: dict[str, dict] = defaultdict(dict)
     for row in metrics:
-        name = " − ".join(NAMES[system] for system in row["system"].split(" - "))
-        systems[name][row["task"], row["metric"]] = row
+        systems[readable(row["system"])][row["task"], row["metric"]] = row
     return systems
 
 
@@ -65,7 +53,7 @@ def write_phenotype_report(
         facts=facts,
         systems={name: rows for name, rows in systems.items() if " − " not in name},
         differences={name: rows for name, rows in systems.items() if " − " in name},
-        means={task: NAMES[task] for task in MEANS},
+        means=MEANS,
         classes=sorted((c for c in classes if c["patients"] >= SMALLEST_CELL), key=lambda c: -c["patients"]),
         all_classes=len(classes),
         plot=cohort_plot(embeddings, plotted) if plotted and embeddings.std(axis=0).any() else None,
@@ -76,7 +64,7 @@ def write_phenotype_report(
     )
 
 
-@matplotlib.rc_context(_STYLE)
+@matplotlib.rc_context(STYLE)
 def cohort_plot(embeddings: np.ndarray, cohorts: dict[str, np.ndarray]) -> str:
     """The first two principal components as smoothed densities, so that no mark stands for one patient."""
     pca = PCA(2, random_state=0).fit(embeddings)
@@ -94,7 +82,7 @@ def cohort_plot(embeddings: np.ndarray, cohorts: dict[str, np.ndarray]) -> str:
 
     density, levels = contours(points)
     axes.contourf(*centres, density, [*levels, np.inf], colors=["#e4e8ed", "#c5cdd6"])
-    marks = [Line2D([], [], color=_GREY, linewidth=8, alpha=0.5)]
+    marks = [Line2D([], [], color=GREY, linewidth=8, alpha=0.5)]
     for index, members in enumerate(cohorts.values()):
         colour = _COLOURS[index % len(_COLOURS)]
         axes.contour(*centres, *contours(points[members]), colors=colour, linewidths=[0.8, 2])
@@ -103,12 +91,12 @@ def cohort_plot(embeddings: np.ndarray, cohorts: dict[str, np.ndarray]) -> str:
     axes.set(xlabel=f"Component 1 ({shares[0]:.0%} of variance)", ylabel=f"Component 2 ({shares[1]:.0%})")
     labels = [f"{name[:30]} ({members.sum():,})" for name, members in cohorts.items()]
     axes.legend(marks, [f"All patients ({len(points):,})", *labels], loc="upper left", bbox_to_anchor=(1, 1))
-    return _data_url(plot)
+    return data_url(plot)
 
 
 def print_phenotype_results(console: Console, folder: Path) -> None:
     title = "Held-out visits: mean AUROC / average precision"
-    table = Table("System", *(NAMES[task] for task in MEANS), title=title, box=None, title_justify="left")
+    table = Table("System", *MEANS.values(), title=title, box=None, title_justify="left")
     for name, rows in _by_system(json.loads((folder / "metrics.json").read_text())).items():
         if " − " not in name:
             values = [[rows[task, metric]["value"] for metric in SCORED] for task in MEANS]

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from .metrics import METRICS, Cases, ratio_interval
+from .metrics import METRICS, Cases, metric_row, ratio_interval
 
-#: The tasks that stand for a mean: over all classes, over the rare ones, and over visits with no code of the class.
-MEANS = ("macro", "macro_rare", "macro_uncoded")
+#: The tasks that stand for a mean, and what each is over.
+MEANS = {"macro": "All classes", "macro_rare": "Rare classes", "macro_uncoded": "Visits with no code of the class"}
 SCORED = ("auroc", "auprc")
 
 
@@ -43,4 +43,4 @@ def metric_rows(tables: dict[str, np.ndarray], names: Sequence[str], is_rare: np
             for name, values in zip(names, table.reshape(len(names), -1).tolist(), strict=True):
                 for metric, value in zip(metrics, values, strict=True):
                     rows.append((system, name, metric, None if np.isnan(value) else value, None, None))
-    return [dict(zip(("system", "task", "metric", "value", "low", "high"), row, strict=True)) for row in rows]
+    return [metric_row(*row) for row in rows]

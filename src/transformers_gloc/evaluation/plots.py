@@ -14,10 +14,10 @@ from .metrics import CALIBRATION_BINS, Cases
 from .subgroups import SMALLEST_CELL
 from .wording import readable
 
-_GREY = "#8794a3"
+GREY = "#8794a3"
 _COLOURS = {"direct": "#0b5cad", "reasoning": "#d55e00", "lightgbm_counts": "#009e73", "lightgbm_summaries": "#a05fb0"}
 _GRID = np.linspace(0, 1, 101)
-_STYLE: Any = {
+STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "gloc",
     "text.parse_math": False,
@@ -25,7 +25,7 @@ _STYLE: Any = {
     "axes.titlesize": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.edgecolor": _GREY,
+    "axes.edgecolor": GREY,
     "axes.grid": True,
     "axes.axisbelow": True,
     "grid.color": "#e9edf1",
@@ -33,13 +33,13 @@ _STYLE: Any = {
 }
 
 
-def _data_url(figure: Figure) -> str:
+def data_url(figure: Figure) -> str:
     svg = BytesIO()
     figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 
 
-@matplotlib.rc_context(_STYLE)
+@matplotlib.rc_context(STYLE)
 def interval_plot(rows: dict[str, dict[str, dict]]) -> str:
     """AUROC with its interval, from `rows[task][system]`: a panel for each task and a line for each system."""
     systems = list(dict.fromkeys(system for by_system in rows.values() for system in by_system))
@@ -49,17 +49,17 @@ def interval_plot(rows: dict[str, dict[str, dict]]) -> str:
     panels = figure.subplots(1, len(rows), sharey=True, squeeze=False, gridspec_kw=margins)[0]
     for axes, (task, by_system) in zip(panels, rows.items(), strict=True):
         for system, row in by_system.items():
-            line, colour = systems.index(system), _COLOURS.get(system, _GREY)
+            line, colour = systems.index(system), _COLOURS.get(system, GREY)
             axes.plot([row["low"], row["high"]], [line, line], color=colour, linewidth=2)
             axes.plot([row["value"]], [line], "o", color=colour)
         axes.set(title=readable(task), xlabel="AUROC", ylim=(len(systems) - 0.5, -0.5))
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.tick_params(left=False)
     panels[0].set_yticks(range(len(systems)), map(readable, systems))
-    return _data_url(figure)
+    return data_url(figure)
 
 
-@matplotlib.rc_context(_STYLE)
+@matplotlib.rc_context(STYLE)
 def task_plot(systems: dict[str, Cases]) -> str:
     """ROC, precision-recall and calibration. Each system's cases must hold both classes."""
     figure = Figure(figsize=(10.7, 3.7))
@@ -82,15 +82,15 @@ def task_plot(systems: dict[str, Cases]) -> str:
     _frame(precision_recall, "Precision and recall", "Recall", "Precision", (prevalence, prevalence))
     _frame(calibration, "Calibration", "Predicted probability", "Observed share", (0, 1), top)
     figure.legend(loc="lower center", ncols=len(systems))
-    return _data_url(figure)
+    return data_url(figure)
 
 
 def _frame(axes: Axes, title: str, x: str, y: str, reference: tuple[float, float], top: float = 1.0) -> None:
-    axes.plot((0, 1), reference, "--", color=_GREY, linewidth=0.8, zorder=1)
+    axes.plot((0, 1), reference, "--", color=GREY, linewidth=0.8, zorder=1)
     axes.set(title=title, xlabel=x, ylabel=y, xlim=(0, top), ylim=(0, top * 1.02))
 
 
-@matplotlib.rc_context(_STYLE)
+@matplotlib.rc_context(STYLE)
 def training_plot(title: str, series: dict[str, list[tuple[float, float]]]) -> str:
     """Named series of (step, value)."""
     figure = Figure(figsize=(3.4, 2.3))
@@ -101,4 +101,4 @@ def training_plot(title: str, series: dict[str, list[tuple[float, float]]]) -> s
     axes.set(title=title, xlabel="Step")
     axes.locator_params(nbins=4)
     axes.legend()
-    return _data_url(figure)
+    return data_url(figure)

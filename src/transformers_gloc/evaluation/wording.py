@@ -23,9 +23,10 @@ _NAMES = {
     "slot_shift_control": "Shift in log-odds when other slots are masked",
     "slot_shift_cited_minus_control": "Difference of those two shifts",
     "macro": "Mean over tasks",
+    "look_up": "Look-up",
     "brier": "Brier score",
 }
-_CAPITALS = re.compile(r"\b(?:auroc|auprc|sft|grpo|gru|retain|llm|ehr|bert|lora|kl)\b")
+_CAPITALS = re.compile(r"\b(?:auroc|auprc|sft|grpo|gru|retain|llm|ehr|bert|lora|kl|hb|berto|leafo6?)\b")
 
 
 def readable(name: str) -> str:

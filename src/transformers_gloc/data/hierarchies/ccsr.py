@@ -8,7 +8,8 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from ...errors import InputError
-from .standards import icd10_equivalents, mapping_file
+from ..icd import mapping_file
+from .standards import icd10_equivalents
 
 _CLASS = re.compile(r"(?!XXX)[A-Z]{3}\d{3}")
 

@@ -2,10 +2,10 @@
 
 import gzip
 import json
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ import pyarrow.csv as csv
 import pyarrow.parquet as pq
 
 from ...errors import InputError
-from ...folders import require_ours
-from ..recognition import SIMULATION_MARKER as MARKER
+from ...folders import replacing_whole
+from ..recognition import SIMULATION_MARKER
 from .catalog import load_catalog
 from .events import draw_exposures, draw_measurements, write_notes
 from .omop import COLUMNS, Block, vocabulary_tables
@@ -23,6 +23,7 @@ from .stays import draw_stays
 from .truth import truth_tables
 
 BLOCK_PATIENTS = 1_000
+_OWN_FILE = re.compile(rf"({'|'.join(COLUMNS)})\.csv(\.gz)?|truth/(risks|causes)\.parquet|{SIMULATION_MARKER}")
 
 
 def simulate(out: Path, patients: int, seed: int = 0, compress: bool = False) -> None:
@@ -34,24 +35,10 @@ def simulate(out: Path, patients: int, seed: int = 0, compress: bool = False) ->
         raise InputError(f"The number of patients must be at least 1, not {patients}.")
     if seed < 0:
         raise InputError(f"The seed must be 0 or more, not {seed}.")
-    out = Path(out).resolve()
-    _require_replaceable(out)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
-        folder = Path(scratch) / "new"
-        (folder / "truth").mkdir(parents=True)
-        rows = _write_tables(folder, patients, seed, compress)
-        (folder / MARKER).write_text(json.dumps({"patients": patients, "seed": seed, "rows": rows}, indent=2) + "\n")
-        if out.exists():
-            out.rename(Path(scratch) / "old")
-        folder.rename(out)
-
-
-def _require_replaceable(out: Path) -> None:
-    require_ours(out, MARKER)
-    ours = {"truth", *(f"{table}{suffix}" for table in COLUMNS for suffix in (".csv", ".csv.gz"))}
-    if added := sorted(path.name for path in out.glob("[!.]*") if path.name not in ours):
-        raise InputError(f"{out} holds a simulation and also {added[0]}, which a new one would delete. Move it first.")
+    with replacing_whole(Path(out), SIMULATION_MARKER, lambda name: bool(_OWN_FILE.fullmatch(name))) as folder:
+        (folder / "truth").mkdir()
+        facts = {"patients": patients, "seed": seed, "rows": _write_tables(folder, patients, seed, compress)}
+        (folder / SIMULATION_MARKER).write_text(json.dumps(facts, indent=2) + "\n")
 
 
 def _blocks(patients: int, seed: int, written: dict[str, int]) -> Iterator[dict[str, pa.Table]]:
