@@ -8,23 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 from transformers import pipeline
 
-from transformers_gloc import cli
+from modeling_tests.command import gloc
 from transformers_gloc.training import demo
 from transformers_gloc.training.recipe import load_recipe
-
-
-@pytest.fixture
-def gloc(monkeypatch, capsys):
-    """Runs the command. Gives its output or, if it fails, the message that it exits with."""
-
-    def run(*arguments, fails=False):
-        monkeypatch.setattr(sys, "argv", ["gloc", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_:
-            cli.main()
-        assert bool(exit_.value.code) == fails, exit_.value.code
-        return exit_.value.code if fails else capsys.readouterr().out
-
-    return run
 
 
 def test_help_loads_no_heavy_library():
@@ -50,14 +36,14 @@ def test_a_run_holds_what_the_pipeline_answers(tiny_run):
     assert {("lightgbm_counts", "macro", "auroc"), ("sft_free", "all", "unsupported_share")} <= set(values)
 
 
-def test_the_demo_ends_with_a_cited_answer(gloc, tmp_path, tiny_recipe, monkeypatch):
+def test_the_demo_ends_with_a_cited_answer(tmp_path, tiny_recipe, monkeypatch):
     monkeypatch.setattr(demo, "PATIENTS", 120)
     monkeypatch.setattr(demo, "load_recipe", lambda _: load_recipe(tiny_recipe, ["evaluation.interventions=false"]))
     output = gloc("demo", "--out", tmp_path / "demo")
     assert output.index("lightgbm_counts") < output.index("Will this patient die") < output.index("Overall the")
 
 
-def test_predict_gives_each_bullet_its_source_rows(gloc, tiny_run, tiny_hospital, tmp_path):
+def test_predict_gives_each_bullet_its_source_rows(tiny_run, tiny_hospital, tmp_path):
     out = tmp_path / "answers.parquet"
     gloc("predict", tiny_run.out, tiny_hospital, "--task", "mortality", "--out", out, "--explain")
     rows = pq.read_table(out).to_pylist()
@@ -75,7 +61,7 @@ def test_predict_gives_each_bullet_its_source_rows(gloc, tiny_run, tiny_hospital
         assert float(source["value_as_number"]) == pytest.approx(event["numeric_value"])
 
 
-def test_predict_writes_csv_and_json_lines_and_replaces_only_its_own(gloc, tiny_run, tmp_path):
+def test_predict_writes_csv_and_json_lines_and_replaces_only_its_own(tiny_run, tmp_path):
     arguments = [
         "predict",
         tiny_run.out / "model",
@@ -94,14 +80,14 @@ def test_predict_writes_csv_and_json_lines_and_replaces_only_its_own(gloc, tiny_
     assert (tmp_path / "mine.csv").read_text() == "a,b\n"
 
 
-def test_explain(gloc, tiny_run, tmp_path):
+def test_explain(tiny_run, tmp_path):
     subject = tiny_run.dataset.labels("mortality")["subject_id"][0]
     arguments = ["explain", tiny_run.out, tiny_run.out / "data", "--subject", subject, "--task", "mortality"]
     assert "Will this patient die" in gloc(*arguments, "--html", tmp_path / "case.html")
     assert "<svg" in (tmp_path / "case.html").read_text()
 
 
-def test_evaluate_on_its_own_data_repeats_the_run(gloc, tiny_run, tmp_path):
+def test_evaluate_on_its_own_data_repeats_the_run(tiny_run, tmp_path):
     arguments = ["evaluate", tiny_run.out, tiny_run.out / "data", "--out", tmp_path / "results"]
     gloc(*arguments, "--evidence-cases", 12, "--chains", 2)
     for system in ("direct", "reasoning"):
@@ -113,7 +99,7 @@ def test_evaluate_on_its_own_data_repeats_the_run(gloc, tiny_run, tmp_path):
     assert not (tmp_path / "results" / "predictions" / "reasoning").exists()
 
 
-def test_bad_input_gets_a_message(gloc, tiny_run, tiny_recipe, tmp_path):
+def test_bad_input_gets_a_message(tiny_run, tiny_recipe, tmp_path):
     data, out = tiny_run.out / "data", ["--out", tmp_path / "out.csv"]
     assert "does not exist" in gloc(
         "run", tmp_path / "missing", "--out", tmp_path / "run", "--recipe", tiny_recipe, fails=True

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 from ..data import PreparedDataset
 from ..errors import InputError
 from ..models import EhrQuestionAnsweringPipeline
@@ -11,7 +9,7 @@ from .analysis import EvidenceAnalysis
 from .calibration import MIN_CASES_A_CLASS, MODES, calibrate_task
 from .predictions import Predictions
 from .results import model_rows, predict_held_out, write_results
-from .transfer import BACKBONE_FOLDER, Coverage, copy_description_backbone, record_source
+from .transfer import BACKBONE_FOLDER, Coverage, forget_rare_aliases, load_description_backbone, record_source
 
 RESULTS_MARKER, MODEL_MARKER = ".gloc-evaluation", ".gloc-calibrated"
 RESAMPLES = 1000
@@ -47,6 +45,7 @@ def evaluate_model(
 
 def calibrate_copy(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, folder: Path) -> None:
     """Save the adapted model with new maps. A task with too few tuning cases keeps its old one, uncalibrated."""
+    forget_rare_aliases(ask.processor.vocabulary, dataset)
     fitted = {task: calibrate_task(ask, dataset, task) for task in shared_tasks(ask, dataset)}
     if not (fitted := {name: task for name, task in fitted.items() if task.is_calibrated}):
         raise InputError(f"No task has {MIN_CASES_A_CLASS} tuning cases of each outcome in {dataset.name}.")
@@ -54,7 +53,4 @@ def calibrate_copy(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, 
     record_source(ask, dataset)
     ask.save_pretrained(str(folder))
     if ask.model.config.description_backbone is None:
-        source = ask.model.name_or_path
-        copy_description_backbone(
-            Path(source if Path(source).is_dir() else snapshot_download(source), BACKBONE_FOLDER), folder
-        )
+        load_description_backbone(ask.model).save_pretrained(folder / BACKBONE_FOLDER)

@@ -11,8 +11,9 @@ import duckdb
 import numpy as np
 import pyarrow.dataset
 import torch
+from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoModel
+from transformers import AutoModel, PreTrainedModel
 
 from ..data import PreparedDataset
 from ..data.origins import origins_of, strictest
@@ -114,6 +115,13 @@ def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Covera
     return Coverage(known_share, matched, embedded, understood, uncalibrated)
 
 
+def forget_rare_aliases(vocabulary: EhrVocabulary, dataset: PreparedDataset) -> None:
+    """Before a model is saved: an alias names a code of `dataset`, and a rare one may identify a patient."""
+    rare = {code for code, *_, patients in _codes(dataset) if patients < MIN_PATIENTS}
+    rare -= {concept.code for concept in vocabulary.concepts}
+    vocabulary.aliases = {code: twin for code, twin in vocabulary.aliases.items() if code not in rare}
+
+
 def _codes(dataset: PreparedDataset) -> list[tuple]:
     """Each input code with its description, type, units, events and training patients."""
     with duckdb.connect(config={"temp_directory": ""}) as db:
@@ -195,13 +203,21 @@ def add_concepts(ask: EhrQuestionAnsweringPipeline, concepts: list[Concept]) -> 
     ask.__dict__.pop("mention_checker", None)
 
 
+def load_description_backbone(model: PreTrainedModel) -> PreTrainedModel:
+    """The language model as it was before any training on records."""
+    name = model.config.description_backbone
+    source, folder = (name, "") if name else (model.name_or_path, BACKBONE_FOLDER)
+    try:
+        return AutoModel.from_pretrained(source, subfolder=folder)
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(
+            f"The backbone that embeds new codes for this model, {name or f'its folder {folder}'}, cannot be loaded: "
+            f"{error}"
+        ) from None
+
+
 def embed_descriptions(ask: EhrQuestionAnsweringPipeline, texts: list[str]) -> torch.Tensor:
     """Rows like those of the checkpoint's table: from the backbone before training, and the saved whitening."""
-    name, encoder = ask.model.config.description_backbone, ask.model.base_model.ehr_encoder
-    source, folder = (name, "") if name else (ask.model.name_or_path, BACKBONE_FOLDER)
-    try:
-        backbone = AutoModel.from_pretrained(source, subfolder=folder, dtype=torch.float32)
-    except (OSError, ValueError) as error:
-        raise InputError(f"New codes need the backbone that embedded the model's descriptions: {error}") from None
-    states = embed_texts(backbone, ask.processor.tokenizer, texts)
+    encoder = ask.model.base_model.ehr_encoder
+    states = embed_texts(load_description_backbone(ask.model).float(), ask.processor.tokenizer, texts)
     return whiten(states, encoder.description_centre.float().cpu(), encoder.whitening.float().cpu())

@@ -39,7 +39,7 @@ class HBertProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
     def __call__(self, visits: Sequence[Collection[str]], return_tensors: str = "pt") -> BatchFeature:
         """`input_ids` and `attention_mask` for `visits`, each a list of codes such as `ICD10CM/I21.02`.
 
-        An unknown code stands for its nearest known ancestor. A visit with no known code is an error.
+        An unknown ICD or ATC code stands for its nearest known ancestor. A visit with no known code is an error.
         """
         if return_tensors != "pt":
             raise ValueError("The processor returns padded torch tensors only.")

@@ -21,7 +21,7 @@ def is_local_path(name: str) -> bool:
 def require_open(owner: Any) -> None:
     """Refuse to upload a model or a processor, or a pipeline or trainer that holds one, unless all of it is open."""
     config = getattr(getattr(owner, "model", owner), "config", None)
-    parts = (owner, config, getattr(owner, "processor", None))
+    parts: tuple[Any, ...] = (owner, config, getattr(owner, "processor", None))
     terms = {part.data_terms for part in parts if hasattr(part, "data_terms")} or {"unknown"}
     if closed := sorted(terms.difference(OPEN_TERMS)):
         raise PermissionError(
@@ -65,6 +65,8 @@ class GuardedTrainer:
         private: bool | None = None,
         **card_fields: Any,
     ) -> Any:
+        if self.is_fsdp_enabled:
+            raise NotImplementedError("Under FSDP no process has the whole model. Save it, and use `gloc publish`.")
         self.init_hf_repo(token=token, private=private)
         if not self.is_world_process_zero():
             return None

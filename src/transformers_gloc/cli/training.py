@@ -1,0 +1,111 @@
+"""The commands that lead from records to trained models."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from .options import DataOverrides, Format, Labels, OutFolder, Questions, Source, console, data_flags
+
+
+def demo(out: OutFolder = Path("gloc-demo")) -> None:
+    """Simulate a hospital, train on it for a few minutes, and show one cited answer."""
+    from ..evaluation.answers import explain_case
+    from ..evaluation.asking import load_pipeline
+    from ..evaluation.case_page import print_case
+    from ..evaluation.results import print_results
+    from ..training.demo import TASK, pick_case, run_demo
+
+    dataset = run_demo(out).dataset
+    print_results(console, out)
+    case = pick_case(out)
+    console.print()
+    shown = explain_case(load_pipeline(out), dataset, str(case["subject_id"]), TASK, None, case["prediction_time"])
+    print_case(console, **shown)
+
+
+def simulate(
+    out: OutFolder,
+    patients: Annotated[int, Option(min=1)] = 2500,
+    seed: Annotated[int, Option(min=0)] = 0,
+    gzip: Annotated[bool, Option("--gzip", help="Compress the tables.")] = False,
+) -> None:
+    """Write a synthetic hospital as OMOP 5.4, with its true risks and causes."""
+    from ..data.simulator import simulate
+
+    simulate(out, patients, seed, compress=gzip)
+    console.print(f"Wrote {patients:,} patients to {out}", markup=False)
+
+
+def prepare(
+    source: Source,
+    out: OutFolder,
+    source_format: Format = None,
+    labels: Labels = None,
+    questions: Questions = None,
+    overrides: DataOverrides = None,
+) -> None:
+    """Turn hospital records into a MEDS dataset, with labels, splits and an audit."""
+    from ..data import prepare, print_audit
+    from ..training.recipe import load_data_settings
+
+    print_audit(prepare(source, out, load_data_settings(overrides or [], data_flags(source_format, labels, questions))))
+
+
+def run(
+    source: Source,
+    out: OutFolder,
+    recipe: Annotated[str | None, Option(help="A name or a YAML file. By default qwen3 on a GPU, else cpu.")] = None,
+    overrides: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Such as grpo.beta=0.1.")] = None,
+    source_format: Format = None,
+    labels: Labels = None,
+    questions: Questions = None,
+    until: Annotated[str, Option(metavar="STAGE", help="Stop after this stage.")] = "evaluation",
+) -> None:
+    """Run every stage, then evaluate. Run again, it resumes, and redoes only what a changed setting affects."""
+    from ..training.recipe import default_recipe, load_recipe
+
+    flags = {"data": data_flags(source_format, labels, questions)}
+    settings = load_recipe(recipe or default_recipe(), overrides or [], flags)
+
+    from ..evaluation.results import print_results
+    from ..training.runner import run_recipe
+
+    run_recipe(source, out, settings, until)
+    if until == "evaluation":
+        print_results(console, out)
+
+
+def phenotype(
+    source: Source,
+    out: OutFolder,
+    cohort: Annotated[list[str] | None, Option(metavar="NAME=CODE,CODE", help="A class of your own.")] = None,
+    compare: Annotated[bool, Option("--compare", help="Train all four models of the paper.")] = False,
+    ccsr: Annotated[Path | None, Option(help="AHRQ's full CCSR mapping, as CSV.")] = None,
+    hierarchy: Annotated[list[Path] | None, Option(help="Further parents and titles of codes.")] = None,
+    config: Annotated[Path | None, Option(help="A YAML file of settings.")] = None,
+    overrides: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="As codes.max_depth=3.")] = None,
+) -> None:
+    """Train H-BERT on code hierarchies, and write its scores, patient embeddings and a plot of cohorts."""
+    from ..training.phenotyping.settings import load_settings
+
+    settings = load_settings(config, overrides or [], cohort or [], ccsr, hierarchy or [], compare)
+
+    from ..evaluation.phenotype_report import print_phenotype_results
+    from ..training.phenotyping.runner import run_phenotyping
+
+    run_phenotyping(source, out, settings)
+    print_phenotype_results(console, out)
+
+
+def summarize(
+    runs: Annotated[list[Path], Argument(help="Finished runs on the same held-out cases.")],
+    out: Annotated[Path | None, Option(help="Also write every figure to this .json file.")] = None,
+) -> None:
+    """Give the mean and SD of the results of several runs, such as one recipe with several seeds."""
+    from ..evaluation.seeds import print_summary, summarize_runs, write_summary
+
+    rows = summarize_runs(runs)
+    if out:
+        write_summary(out, rows)
+    print_summary(console, rows)

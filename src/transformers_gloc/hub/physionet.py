@@ -1,0 +1,37 @@
+"""A bundle to submit to PhysioNet as a project. It is written on this machine, and sent nowhere."""
+
+import hashlib
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from ..errors import InputError
+from ..folders import replacing_whole
+from .card import Access, project_description
+from .checkpoint import Checkpoint
+from .export import export, files_of
+from .repos import Release
+
+DESCRIPTION_FILE, CHECKSUMS_FILE = "PROJECT_DESCRIPTION.md", "SHA256SUMS.txt"
+
+
+def write_bundle(checkpoint: Checkpoint, out: Path, dry_run: bool = False) -> Release:
+    """It replaces an earlier bundle, unless a file of that has been added or edited."""
+    if out.resolve().is_relative_to(checkpoint.folder):
+        raise InputError(f"{out} lies in the checkpoint. Give a folder elsewhere.")
+
+    def is_unchanged(name: str) -> bool:
+        listed = (out / CHECKSUMS_FILE).read_text(encoding="utf-8") if (out / CHECKSUMS_FILE).is_file() else ""
+        return name == CHECKSUMS_FILE or _checksum_line(name, out / name) in listed
+
+    place = TemporaryDirectory(prefix="gloc-") if dry_run else replacing_whole(out, DESCRIPTION_FILE, is_unchanged)
+    with place as draft:
+        export(checkpoint, folder := Path(draft), Access())
+        (folder / DESCRIPTION_FILE).write_text(project_description(checkpoint), encoding="utf-8")
+        lines = [_checksum_line(name, file) for name, file in files_of(folder).items()]
+        (folder / CHECKSUMS_FILE).write_text("".join(lines), encoding="utf-8", newline="\n")
+        return Release.of(folder, str(out))
+
+
+def _checksum_line(name: str, file: Path) -> str:
+    with file.open("rb") as stream:
+        return f"{hashlib.file_digest(stream, 'sha256').hexdigest()}  {name}\n"
