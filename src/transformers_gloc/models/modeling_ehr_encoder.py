@@ -108,9 +108,10 @@ class EhrEncoder(nn.Module):
         ids = self.id_embedding(ehr_input_ids)
         if self.training:
             ids = ids * (torch.rand_like(ids[..., :1]) >= self.id_dropout)
+        tokens, token_of = ehr_input_ids.unique(return_inverse=True)
         embeddings = (
             ids
-            + self.description_projection(self.descriptions[ehr_input_ids])
+            + nn.functional.embedding(token_of, self.description_projection(self.descriptions[tokens]))
             + self.type_embedding(ehr_type_ids)
             + self.date_embedding(ehr_date_ranks.clamp(max=self.date_embedding.num_embeddings - 1))
             + self.age_embedding(ehr_ages[..., None].to(ids.dtype))
@@ -121,9 +122,15 @@ class EhrEncoder(nn.Module):
             return embeddings
         return embeddings + self.id_embedding(ehr_concept_ids) + self.value_embedding(ehr_concept_ids, ehr_values)
 
-    def forward(self, ehr_attention_mask: torch.Tensor, **ehr_inputs: torch.Tensor) -> torch.Tensor:
-        """`(records, positions, ehr_hidden_size)`, from the inputs of `embed` and a mask that is false at padding."""
-        hidden_states = self.dropout(self.embed(**ehr_inputs))
+    def forward(
+        self, ehr_attention_mask: torch.Tensor, wanted: torch.Tensor | None = None, **ehr_inputs: torch.Tensor
+    ) -> torch.Tensor:
+        """`(records, positions, ehr_hidden_size)`, from the inputs of `embed` and a mask that is false at padding.
+
+        With `wanted (records, count)`, it gives those positions alone, and the last layer computes no others.
+        """
+        is_full = ehr_attention_mask.dtype == torch.bool and ehr_attention_mask.all()
+        hidden_states, mask = self.dropout(self.embed(**ehr_inputs)), None if is_full else ehr_attention_mask
         for layer in self.layers:
-            hidden_states = layer(hidden_states, ehr_attention_mask)
+            hidden_states = layer(hidden_states, mask, wanted=wanted if layer is self.layers[-1] else None)
         return self.norm(hidden_states)

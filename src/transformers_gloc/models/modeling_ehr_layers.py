@@ -59,9 +59,16 @@ class EhrBlock(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(
-        self, hidden_states: torch.Tensor, mask: torch.Tensor, source: torch.Tensor | None = None
+        self,
+        hidden_states: torch.Tensor,
+        mask: torch.Tensor | None,
+        source: torch.Tensor | None = None,
+        wanted: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        """With `wanted (records, count)`, only those positions are computed. They still attend to all."""
         normed = self.attention_norm(hidden_states)
         key_values = self.attention.key_values(normed if source is None else source)
+        if wanted is not None:
+            hidden_states, normed = (states.take_along_dim(wanted[..., None], 1) for states in (hidden_states, normed))
         hidden_states = hidden_states + self.dropout(self.attention(normed, key_values, mask))
         return hidden_states + self.dropout(self.mlp(hidden_states))

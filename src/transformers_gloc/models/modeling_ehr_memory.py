@@ -116,7 +116,9 @@ class EhrSelector(nn.Module):
             tokens, token_of = ehr_input_ids.gather(1, positions).unique(return_inverse=True)
             text = self.finding_text[tokens]
             words = (embed_tokens(text.clamp(min=0)) * (text >= 0)[..., None]).sum(1)
-            states = states + nn.functional.rms_norm(words, words.shape[-1:], eps=1e-6)[token_of]
+            words = nn.functional.rms_norm(words, words.shape[-1:], eps=1e-6)
+            # With plain indexing, threads add up the gradient in whatever order they come, and no seed would repeat.
+            states = states + nn.functional.embedding(token_of, words)
         if selection.soft:
             # The weights come after the norm, which would cancel them, and average 1, as hard selection's do.
             weights = (scores / self.config.selector_temperature).softmax(dim=1) * candidates.sum(1, keepdim=True)

@@ -116,14 +116,16 @@ class GlocEhrModel(GlocEhrPreTrainedModel, Qwen3Model):
         selection: Selection | None = None,
         /,
         ehr_record_ids: torch.Tensor | None = None,
+        ehr_states: torch.Tensor | None = None,
         **ehr_inputs: torch.Tensor,
     ) -> EhrMemory:
         """Both memories of a batch of records, from the processor's `ehr_*` tensors.
 
         With `ehr_record_ids`, the record of each row, rows that share a record share the work of encoding it.
+        `ehr_states` is the encoder's output for these records, where the caller has it already.
         """
         mask = ehr_inputs["ehr_attention_mask"]
-        states = self.ehr_encoder(**ehr_inputs)
+        states = self.ehr_encoder(**ehr_inputs) if ehr_states is None else ehr_states
         local = self.selector(states, mask, ehr_inputs["ehr_input_ids"], self.embed_tokens, selection or Selection())
         memory = EhrMemory(self.resampler(states, mask), *local)
         return memory if ehr_record_ids is None else memory[ehr_record_ids]
