@@ -4,20 +4,15 @@ from pathlib import Path
 
 import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import (
-    AutoTokenizer,
-    PreTrainedTokenizerFast,
-    Qwen3Config,
-    Qwen3ForCausalLM,
-    Trainer,
-    TrainingArguments,
-)
+from transformers import AutoTokenizer, PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM, TrainingArguments
 
+from ..distributed import on_main
 from ..errors import InputError
 from ..models.ehr_positions import EARLIER
 from ..models.response_format import NO, PLACEHOLDER, TAGS, YES, ResponseFormat, pad_left
 from .hospital_course import CONCEPT_PROMPT, COURSE_PROMPT, compose_course
 from .loop import fit, make_arguments
+from .loop_trainer import LoopTrainer
 from .sampling import Examples, count_steps, draw, examples_a_step
 from .teachers.attribution import PHRASES, word_reasoning
 from .workspace import Workspace
@@ -41,7 +36,7 @@ def build_backbone(workspace: Workspace, folder: Path) -> None:
     questions = [COURSE_PROMPT, CONCEPT_PROMPT, *(task.question for task in workspace.dataset.tasks.values())]
     # A phrase becomes one token only if it recurs, so a rare word of a note stays in pieces. Ours are repeated.
     recurring = workspace.recipe.vocabulary.min_patients
-    tokenizer = train_tokenizer(
+    tokenizer = on_main(train_tokenizer)(
         [*descriptions, *questions, YES, NO] * recurring + courses, settings.vocab_size, recurring
     )
     text = ResponseFormat(tokenizer, 0)
@@ -70,9 +65,9 @@ def build_backbone(workspace: Workspace, folder: Path) -> None:
     if steps := count_steps(settings, len(rows)):
         examples = Examples(draw(rows, steps * examples_a_step(settings), seed), [], collate)
         arguments = make_arguments(TrainingArguments, settings, folder / "loop", steps, seed, None)
-        fit(Trainer(model, arguments, **examples.trainer_arguments()), "Language model")
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+        fit(LoopTrainer(model, arguments, **examples.trainer_arguments()), "Language model")
+    on_main(model.save_pretrained)(folder)
+    on_main(tokenizer.save_pretrained)(folder)
 
 
 def train_tokenizer(texts: list[str], vocab_size: int, min_frequency: int = 2) -> PreTrainedTokenizerFast:

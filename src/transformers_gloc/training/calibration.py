@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..distributed import on_main
 from ..evaluation.asking import load_pipeline
 from ..evaluation.calibration import calibrate_task
 from ..evaluation.transfer import copy_description_backbone
@@ -13,6 +14,7 @@ from .workspace import Workspace
 TOLERANCE = 0.25
 
 
+@on_main
 def calibrate_model(workspace: Workspace, folder: Path) -> None:
     ask = load_pipeline(workspace.folder("grpo"))
     ask.model.generation_config.max_new_tokens = workspace.recipe.grpo.max_completion_tokens

@@ -3,19 +3,20 @@
 from pathlib import Path
 
 import torch
-from accelerate import PartialState
 from safetensors.torch import save_file
 from transformers import AutoModel
 
+from ..distributed import on_main, processes
 from ..models.description_embedding import embed_texts, whiten
 from .workspace import Workspace
 
 DESCRIPTIONS_FILE = "descriptions.safetensors"
 
 
+@on_main
 def build_descriptions(workspace: Workspace, folder: Path) -> None:
     size = workspace.config().ehr_description_size
-    backbone = AutoModel.from_pretrained(workspace.backbone, dtype=torch.float32).to(PartialState().device)
+    backbone = AutoModel.from_pretrained(workspace.backbone, dtype=torch.float32).to(processes().device)
     states = embed_texts(backbone, workspace.processor.tokenizer, workspace.vocabulary.typed_descriptions())
     centre, whitening = fit_whitening(states, size, workspace.recipe.descriptions.shrinkage)
     table = whiten(states, centre, whitening)

@@ -17,9 +17,9 @@ def train_direct(workspace: Workspace, folder: Path, only_task: str | None = Non
     model, classifier = workspace.load_model("local_alignment"), load_classifier(workspace)
     prefixes = [text.prompt(task.question) + text.chain() for task in workspace.dataset.tasks.values()]
 
-    def log_odds(wrapped: nn.Module, tasks: torch.Tensor, ehr_inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-        memory = model.model.encode_records(**ehr_inputs)
-        return answer_log_odds(wrapped, text, [prefixes[task] for task in tasks.tolist()], memory)
+    def log_odds(trained: nn.Module, tasks: torch.Tensor, ehr_inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+        memory = trained.base_model.encode_records(**ehr_inputs)
+        return answer_log_odds(trained, text, [prefixes[task] for task in tasks.tolist()], memory)
 
     @torch.no_grad()
     def soften(labels: torch.Tensor, priors: torch.Tensor, tasks: torch.Tensor, ehr_inputs: dict) -> torch.Tensor:

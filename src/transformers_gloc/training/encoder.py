@@ -1,5 +1,6 @@
 """Stage `encoder`: pre-training by masked prediction and description contrast."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -7,8 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional
-from transformers import Trainer, TrainingArguments
+from transformers import TrainingArguments
 
+from ..distributed import on_main
 from ..models import GlocEhrConfig
 from ..models.ehr_events import Events
 from ..models.ehr_positions import Positions, pad_positions
@@ -18,6 +20,7 @@ from ..models.modeling_gloc_ehr import GlocEhrPreTrainedModel
 from .case_store import Case
 from .descriptions import DESCRIPTIONS_FILE
 from .loop import fit, make_arguments
+from .loop_trainer import LoopTrainer
 from .sampling import Examples, count_steps
 from .workspace import Workspace
 
@@ -40,7 +43,8 @@ class EncoderForPretraining(GlocEhrPreTrainedModel):
     def forward(self, labels: torch.Tensor, **ehr_inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         """`labels` is `(records, positions)`: the hidden token at a masked position, else -100."""
         is_masked = labels != -100
-        states, targets = self.ehr_encoder(**ehr_inputs)[is_masked], labels[is_masked]
+        wanted = is_masked.byte().argsort(dim=1, descending=True, stable=True)[:, : int(is_masked.sum(1).max())]
+        states, targets = self.ehr_encoder(wanted=wanted, **ehr_inputs)[is_masked.gather(1, wanted)], labels[is_masked]
         distinct, target_of = targets.unique(return_inverse=True)
         predicted = functional.normalize(self.description_head(states), dim=-1)
         similarities = predicted @ self.ehr_encoder.descriptions[distinct].T / CONTRAST_TEMPERATURE
@@ -49,31 +53,32 @@ class EncoderForPretraining(GlocEhrPreTrainedModel):
 
 
 def pretrain_encoder(workspace: Workspace, folder: Path) -> None:
-    settings, seed, vocabulary = workspace.recipe.encoder, workspace.recipe.seed, workspace.vocabulary
+    settings, seed = workspace.recipe.encoder, workspace.recipe.seed
     model = EncoderForPretraining(workspace.config(), settings.contrast_weight)
     model.ehr_encoder.load_state_dict(load_file(workspace.folder("descriptions") / DESCRIPTIONS_FILE), strict=False)
     if workspace.ancestry is not None:
         model.ehr_encoder.load_state_dict(workspace.ancestry.buffers(), strict=False)
 
-    def collate(pairs: list[tuple[Case, int]]) -> dict[str, torch.Tensor]:
-        batch = []
-        for case, view in pairs:
-            random = np.random.default_rng(view)
-            positions = workspace.processor.positions(sample_view(workspace.store.events(case.record), random))
-            masked = choose_masked(positions, vocabulary, settings.mask_share, random)
-            positions.inputs["labels"] = np.full(len(positions), -100)
-            positions.inputs["labels"][masked] = positions.token_ids[masked]
-            hide(positions, masked, vocabulary, random.random(len(masked)) < settings.keep_concept)
-            batch.append(positions)
-        inputs = pad_positions(batch)
-        return inputs | {"labels": inputs["labels"].masked_fill(~inputs["ehr_attention_mask"], -100)}
-
     stays = workspace.store.stays("train")
     if steps := count_steps(settings, len(stays)):
-        examples = Examples(workspace.schedule(stays, settings, steps), [], collate)
+        examples = Examples(workspace.schedule(stays, settings, steps), [], partial(collate_masked, workspace))
         arguments = make_arguments(TrainingArguments, settings, folder / "loop", steps, seed, None)
-        fit(Trainer(model, arguments, **examples.trainer_arguments()), "Masked prediction")
-    save_file(model.ehr_encoder.state_dict(), folder / ENCODER_FILE)
+        fit(LoopTrainer(model, arguments, **examples.trainer_arguments()), "Masked prediction")
+    on_main(save_file)(model.ehr_encoder.state_dict(), folder / ENCODER_FILE)
+
+
+def collate_masked(workspace: Workspace, pairs: list[tuple[Case, int]]) -> dict[str, torch.Tensor]:
+    settings, vocabulary, batch = workspace.recipe.encoder, workspace.vocabulary, []
+    for case, view in pairs:
+        random = np.random.default_rng(view)
+        positions = workspace.processor.positions(sample_view(workspace.store.events(case.record), random))
+        masked = choose_masked(positions, vocabulary, settings.mask_share, random)
+        positions.inputs["labels"] = np.full(len(positions), -100)
+        positions.inputs["labels"][masked] = positions.token_ids[masked]
+        hide(positions, masked, vocabulary, random.random(len(masked)) < settings.keep_concept)
+        batch.append(positions)
+    inputs = pad_positions(batch)
+    return inputs | {"labels": inputs["labels"].masked_fill(~inputs["ehr_attention_mask"], -100)}
 
 
 def sample_view(events: Events, random: np.random.Generator) -> Events:

@@ -15,7 +15,6 @@ from .workspace import Workspace
 
 
 def train_grpo(workspace: Workspace, folder: Path) -> None:
-    # TRL loads the reference from the folder that the policy came from.
     model, settings = workspace.load_model("sft"), workspace.recipe.grpo
     steps = count_steps(settings, len(workspace.asked("train")))
     with training_only(model, settings, but=["selector"]) as can_learn:
@@ -24,10 +23,12 @@ def train_grpo(workspace: Workspace, folder: Path) -> None:
     workspace.save_model(model, folder)
 
 
-def make_trainer(workspace: Workspace, model: GlocEhrForCausalLM, folder: Path, steps: int) -> GlocGrpoTrainer:
+def make_trainer(
+    workspace: Workspace, model: GlocEhrForCausalLM, folder: Path, steps: int, trainer: type = GlocGrpoTrainer
+) -> GlocGrpoTrainer:
     settings = workspace.recipe.grpo
     own = {
-        "per_device_train_batch_size": settings.batch_size * settings.completions,
+        "rows": settings.completions,
         "num_generations": settings.completions,
         "max_completion_length": settings.max_completion_tokens,
         "temperature": settings.temperature,
@@ -38,11 +39,10 @@ def make_trainer(workspace: Workspace, model: GlocEhrForCausalLM, folder: Path, 
         "num_iterations": 1,
         "shuffle_dataset": False,
         "log_multimodal": False,
-        "generation_kwargs": {"suppress_tokens": [model.config.ehr_token_id], "use_cache": True},
     }
     arguments = make_arguments(GRPOConfig, settings, folder, steps, workspace.recipe.seed, None, **own)
     examples = _examples(workspace, model, steps * examples_a_step(settings))
-    return GlocGrpoTrainer(model, arguments, examples, workspace.processor.format, settings)
+    return trainer(model, arguments, examples, workspace.processor.format, settings)
 
 
 def _examples(workspace: Workspace, model: GlocEhrForCausalLM, count: int) -> list[GrpoExample]:
@@ -59,6 +59,7 @@ def _examples(workspace: Workspace, model: GlocEhrForCausalLM, count: int) -> li
         case, view = views[index]
         return workspace.positions(case, settings, view)
 
+    @lru_cache(maxsize=1)
     def credits(index: int) -> dict[str, float]:
         """A finding's rarity in training, mixed with its effect as a share of the record's largest."""
         record, largest = positions(index), max(effects[index].values(), default=0) or 1

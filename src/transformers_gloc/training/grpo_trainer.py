@@ -1,6 +1,7 @@
 """TRL's GRPO, with each completion's own record, and the answer, sufficiency and replay losses."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +9,18 @@ import torch
 from datasets import Dataset
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOTrainer
+from trl.trainer.utils import split_tensor_dict
 
-from ..models.answer_scoring import answer_log_odds
+from ..errors import InputError
+from ..models import GlocEhrForCausalLM
 from ..models.ehr_positions import Positions, pad_positions
+from ..models.modeling_ehr_memory import EhrMemory
 from ..models.response_format import ResponseFormat, parse_response
-from .loop import NoTelemetry
+from .completions import sample_completions
+from .loop_trainer import LoopTrainer
+from .packing import Packed, Scores
 from .rewards import total_reward
 from .settings import Grpo
 
@@ -28,19 +35,38 @@ class GrpoExample:
     credits: Callable[[], dict[str, float]]
 
 
-class GlocGrpoTrainer(NoTelemetry, GRPOTrainer):
+class Groups:
+    """The rows of a batch, by the example that each completes."""
+
+    def __init__(self, images: list[list[GrpoExample]]):
+        self.examples = list(dict.fromkeys(example for (example,) in images))
+        self.of_row = [self.examples.index(example) for (example,) in images]
+
+
+class GlocGrpoTrainer(LoopTrainer, GRPOTrainer):
     """The stock trainer drops inputs that it does not know, and would train without the record.
 
-    The one thing that it carries beside each row, through sampling, shuffling, policy and reference, is a list of
-    images. So the dataset's prompts are keys into `examples`, and an example travels as its row's only image.
+    The one thing that it carries beside each row, through sampling, policy and reference, is a list of images. So the
+    dataset's prompts are keys into `examples`, and an example travels as its row's only image.
+
+    TRL makes the advantages and the policy's loss. The passes through the model are made here, a group at a time.
     """
 
     def __init__(
         self, model: nn.Module, args: Any, examples: Sequence[GrpoExample], text: ResponseFormat, settings: Grpo
     ):
+        if args.top_k or args.top_p < 1 or args.min_p or args.repetition_penalty != 1 or args.use_vllm:
+            raise InputError("GRPO samples from the model's whole distribution. Only grpo.temperature changes it.")
         self.examples, self.text, self.settings = examples, text, settings
+        self.encoded: dict[GrpoExample, torch.Tensor] = {}
         keys = Dataset.from_dict({"prompt": [str(index) for index in range(len(examples))]})
+        # With a beta, TRL would load a whole second model from disk. A copy can share all that is frozen.
+        beta, args.beta = args.beta, 0
         super().__init__(model, self.composed_reward, args, keys, processing_class=text.tokenizer)
+        self.beta = args.beta = beta
+        if beta:
+            frozen = {id(parameter): parameter for parameter in model.parameters() if not parameter.requires_grad}
+            self.ref_model = deepcopy(model, frozen).to(args.device).requires_grad_(False).eval()
 
     def composed_reward(self, prompts: list[str], completions: list[str], **_: Any) -> list[float]:
         examples = [self.examples[int(key)] for key in prompts]
@@ -53,36 +79,94 @@ class GlocGrpoTrainer(NoTelemetry, GRPOTrainer):
         examples = [self.examples[int(key)] for key in prompts]
         return [self.text.prompt(example.question) for example in examples], [[example] for example in examples]
 
-    def _get_image_inputs(self, images: list[list[GrpoExample]], input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
-        distinct = list(dict.fromkeys(example for (example,) in images))
-        record_ids = torch.tensor([distinct.index(example) for (example,) in images], device=input_ids.device)
-        return pad_positions([example.positions() for example in distinct], input_ids.device) | {
-            "ehr_record_ids": record_ids
-        }
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+        self.encoded.clear()
+        batch = super()._generate_and_score_completions(inputs)
+        self.whole_groups = split_tensor_dict(batch, self.args.steps_per_generation)
+        return batch
 
-    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
-        loss = super().compute_loss(model, inputs, *args, **kwargs)
-        text, examples = self.text, [example for (example,) in inputs["images"]]
-        labels = torch.tensor([example.label for example in examples], dtype=torch.float32, device=loss.device)
-        rows = zip(inputs["completion_ids"], inputs["completion_mask"].bool(), strict=True)
-        chains = [text.closed_chain(ids[mask].tolist()) for ids, mask in rows]
-        with self.accelerator.autocast():
-            ehr_inputs = self._get_image_inputs(inputs["images"], inputs["completion_ids"])
-            memory = self.model.base_model.encode_records(**ehr_inputs)
+    def _prepare_inputs(self, generation_batch: Any) -> dict[str, Any]:
+        """TRL shuffles the rows among the batches of a step, which would part those that share a record."""
+        super()._prepare_inputs(generation_batch)
+        return self.whole_groups[self._step % self.args.steps_per_generation]
 
-        def bullets_alone(chain: list[int]) -> list[int]:
-            return text.chain(parse_response(text.tokenizer.decode(chain)).bullets)
+    def _memory(self, model: GlocEhrForCausalLM, examples: list[GrpoExample]) -> EhrMemory:
+        """A frozen encoder reads a record once for sampling, the reference and the policy."""
+        records = [example.positions() for example in examples]
+        ehr_inputs = pad_positions(records, self.args.device)
+        if "encoder" in self.settings.train:
+            return model.model.encode_records(**ehr_inputs)
+        if not self.encoded.keys() >= set(examples):
+            for example, record, states in zip(examples, records, model.model.ehr_encoder(**ehr_inputs), strict=True):
+                self.encoded[example] = states[: len(record)].detach()
+        states = pad_sequence([self.encoded[example] for example in examples], batch_first=True)
+        return model.model.encode_records(ehr_states=states, **ehr_inputs)
 
-        for name, weight, respond, has_record in (
-            ("answer_loss", self.settings.answer_weight, lambda chain: chain, True),
-            ("sufficiency_loss", self.settings.sufficiency_weight, bullets_alone, False),
-            ("replay_loss", self.settings.replay_weight, lambda _: text.chain(), True),
-        ):
-            if weight:
-                pairs = zip(examples, chains, strict=True)
-                prefixes = [text.prompt(example.question, has_record) + respond(chain) for example, chain in pairs]
-                log_odds = answer_log_odds(model, text, prefixes, memory if has_record else None)
-                part = binary_cross_entropy_with_logits(log_odds, labels)
-                self._metrics["train"][name].append(part.item())
-                loss = loss + weight * part / self.current_gradient_accumulation_steps
+    def _generate_single_turn(self, prompt_ids: list, images: list, *_: Any) -> tuple[list[list[int]], None, None]:
+        groups, limits = Groups(images), (self.max_completion_length, self.temperature)
+        prompts = [self.text.prompt(example.question) for example in groups.examples]
+
+        def sample(model: GlocEhrForCausalLM) -> list[list[int]]:
+            memory = self._memory(model, groups.examples)
+            with self.blocks_gathered():
+                return sample_completions(model, self.text, prompts, memory, groups.of_row, *limits)
+
+        with torch.no_grad():
+            return self.as_one_pass(self.model, sample), None, None
+
+    def _get_per_token_logps_and_entropies(
+        self, model: Any, input_ids: torch.Tensor, mask: torch.Tensor, width: int, *_: Any, images: list, **__: Any
+    ) -> tuple[torch.Tensor, torch.Tensor, None]:
+        """For the reference or, where `batch_loss` gives its `Scores` as the model, for the policy."""
+        if isinstance(model, Scores):
+            return model.log_probs, model.entropies, None
+
+        def score(model: GlocEhrForCausalLM, rows: slice) -> Scores:
+            groups = Groups(images[rows])
+            packed, places = self._pack(groups, _unpadded(input_ids[rows, -width:], mask[rows, -width:]))
+            return packed.score(model, self._memory(model, groups.examples)).padded(places, width)
+
+        size = self.args.per_device_train_batch_size
+        batches = [slice(start, start + size) for start in range(0, len(images), size)]
+        parts = self.as_one_pass(model, lambda bare: [score(bare, rows) for rows in batches])
+        return torch.cat([part.log_probs for part in parts]), torch.cat([part.entropies for part in parts]), None
+
+    def _pack(self, groups: Groups, completions: list[list[int]]) -> tuple[Packed, list[range]]:
+        packed, prompts = Packed(len(groups.examples)), [self.text.prompt(e.question) for e in groups.examples]
+        pairs = zip(groups.of_row, completions, strict=True)
+        return packed, [packed.add(group, prompts[group], ids, self.temperature) for group, ids in pairs]
+
+    def batch_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+        """One pass gives the policy and both answers with the record, and a second that from the bullets alone."""
+        text, settings, groups = self.text, self.settings, Groups(inputs["images"])
+        completions = _unpadded(inputs["completion_ids"], inputs["completion_mask"])
+        chains = [text.closed_chain(ids) for ids in completions]
+
+        def ask(packed: Packed, responses: list[list[int]], has_record: bool = True) -> list[tuple[range, range]]:
+            prompts = [text.prompt(example.question, has_record) for example in groups.examples]
+            pairs = zip(groups.of_row, responses, strict=True)
+            return [packed.add_answers(group, prompts[group] + response, text) for group, response in pairs]
+
+        packed, places = self._pack(groups, completions)
+        answers = {"answer_loss": (settings.answer_weight, chains)}
+        answers["replay_loss"] = (settings.replay_weight, [text.chain()] * len(chains))
+        asked = {name: (weight, ask(packed, responses)) for name, (weight, responses) in answers.items() if weight}
+        scores = packed.score(model, self._memory(model, groups.examples))
+        log_odds = {name: (weight, scores.log_odds(found)) for name, (weight, found) in asked.items()}
+        if settings.sufficiency_weight:
+            bullets = [text.chain(parse_response(chain).bullets) for chain in text.tokenizer.batch_decode(chains)]
+            found = ask(alone := Packed(len(groups.examples)), bullets, has_record=False)
+            log_odds["sufficiency_loss"] = (settings.sufficiency_weight, alone.score(model, None).log_odds(found))
+
+        loss = super().batch_loss(scores.padded(places, inputs["completion_ids"].shape[1]), inputs, *args, **kwargs)
+        labels = loss.new_tensor([example.label for (example,) in inputs["images"]])
+        for name, (weight, values) in log_odds.items():
+            part = binary_cross_entropy_with_logits(values, labels)
+            self._metrics["train"][name].append(self.accelerator.reduce(part.detach(), "mean").item())
+            loss = loss + weight * part / self.current_gradient_accumulation_steps
         return loss
+
+
+def _unpadded(ids: torch.Tensor, mask: torch.Tensor) -> list[list[int]]:
+    """Rows that were padded on the right."""
+    return [row[:length] for row, length in zip(ids.tolist(), mask.sum(1).tolist(), strict=True)]

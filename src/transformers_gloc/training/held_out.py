@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from ..distributed import on_main
 from ..evaluation.analysis import EvidenceAnalysis
 from ..evaluation.asking import load_pipeline
 from ..evaluation.calibration import calibrate_task
@@ -12,6 +13,7 @@ from .loop import HISTORY_FILE
 from .workspace import Workspace
 
 
+@on_main
 def evaluate_run(workspace: Workspace, folder: Path) -> None:
     settings, dataset, stages = workspace.recipe.evaluation, workspace.dataset, workspace.out / "stages"
     ask = load_pipeline(workspace.out / "model")

@@ -10,21 +10,23 @@ from scipy.special import logit
 from sklearn.metrics import roc_auc_score
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
-from transformers import EvalPrediction, Trainer, TrainingArguments
+from transformers import EvalPrediction, TrainingArguments
 
 from ..models.ehr_positions import pad_positions
 from .case_store import Case
 from .loop import fit, make_arguments
+from .loop_trainer import LoopTrainer
 from .sampling import Examples, count_steps
 from .settings import Direct, Warmup
 from .workspace import Workspace
 
-#: The `(cases,)` log-odds that a model gives, from task ids and the `ehr_*` tensors.
+#: The `(cases,)` log-odds that a model gives, from task ids and the `ehr_*` tensors. It must use the model
+#: that it is given, which under FSDP2 is a copy.
 LogOdds = Callable[[nn.Module, torch.Tensor, dict[str, torch.Tensor]], torch.Tensor]
 MAX_TUNING_CASES = 20_000
 
 
-class LabelTrainer(Trainer):
+class LabelTrainer(LoopTrainer):
     """The loss adds each task's prior log-odds, so the model's own are those of balanced classes, and 0 decides.
 
     That has the effect of sampling labels evenly, without repeating the rare class.
@@ -35,10 +37,9 @@ class LabelTrainer(Trainer):
         self.model_accepts_loss_kwargs = False
         self.log_odds, self.priors, self.soften = log_odds, priors.to(self.args.device), soften
 
-    def compute_loss(self, model: nn.Module, inputs: dict, return_outputs: bool = False, **_: Any) -> Any:
+    def batch_loss(self, model: nn.Module, inputs: dict, return_outputs: bool = False, **_: Any) -> Any:
         labels, tasks = inputs.pop("labels"), inputs.pop("task_ids")
-        with self.accelerator.autocast():
-            log_odds = self.log_odds(model, tasks, inputs).float() + self.priors[tasks]
+        log_odds = self.log_odds(model, tasks, inputs).float() + self.priors[tasks]
         targets = self.soften(labels, self.priors[tasks], tasks, inputs) if self.soften and model.training else labels
         loss = binary_cross_entropy_with_logits(log_odds, targets.expand_as(log_odds))
         return (loss, log_odds) if return_outputs else loss
@@ -86,7 +87,7 @@ def train_on_labels(
             "task_ids": torch.tensor([tasks.index(str(case.task)) for case, _ in pairs]),
         }
 
-    examples = Examples(workspace.schedule(cases, settings, steps), sorted(tuning, key=store.length), collate)
+    examples = Examples(workspace.schedule(cases, settings, steps), sorted(tuning, key=workspace.length), collate)
     arguments = make_arguments(TrainingArguments, settings, folder, steps, seed, "auroc" if tuning else None)
     priors = torch.tensor([logit(prevalence(store.labelled("train", task))) for task in tasks], dtype=torch.float32)
     trainer = LabelTrainer(

@@ -6,6 +6,7 @@ import math
 import platform
 import re
 import shutil
+import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,11 +16,13 @@ import datasets
 import torch
 import transformers
 from safetensors.torch import load_model, save_model
-from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainerCallback, TrainerState
+from transformers import PreTrainedModel, PrinterCallback, TrainerCallback, TrainerState
 
+from ..distributed import is_main, on_main, processes
 from ..errors import InputError
-from ..models.upload_guard import GuardedUpload
 from ..progress import progress
+from .launch import split_batch
+from .loop_trainer import FSDP_CONFIG, LoopTrainer, wants_fsdp
 from .settings import Loop, ModelLoop, Part
 
 HISTORY_FILE, WEIGHTS_FILE = "history.json", "weights.safetensors"
@@ -66,6 +69,7 @@ def quiet_libraries() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
+    warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # accelerate has no other way to set it.
 
 
 def keep_freed_memory() -> None:
@@ -82,20 +86,24 @@ def has_bf16() -> bool:
 
 def tune_attention(model: PreTrainedModel, bf16: bool) -> None:
     """On a CPU, SDPA's backward pass in bfloat16 is so slow that a step takes twice as long as with plain attention."""
-    if bf16 and model.device.type == "cpu":
+    if bf16 and processes().device.type == "cpu":
         model.set_attn_implementation("eager")
 
 
 def make_arguments(
-    config: type, loop: Loop, folder: Path, steps: int, seed: int, stop_on: str | None, **own: Any
+    config: type, loop: Loop, folder: Path, steps: int, seed: int, stop_on: str | None, rows: int = 1, **own: Any
 ) -> Any:
-    """A `TrainingArguments`, or the subclass `config`. With `stop_on`, the best checkpoint by that metric is kept."""
+    """A `TrainingArguments`, or the subclass `config`. With `stop_on`, the best checkpoint by that metric is kept.
+
+    The loop's batch is that of all processes together, and each of its examples makes `rows` rows.
+    """
+    batch_size, accumulation = split_batch(loop, processes().num_processes, folder.name)
     interval = min(math.ceil(steps / loop.checkpoints), MAX_STEPS_BETWEEN_CHECKPOINTS)
     arguments = {
         "output_dir": str(folder),
         "max_steps": steps,
-        "per_device_train_batch_size": loop.batch_size,
-        "per_device_eval_batch_size": loop.batch_size,
+        "per_device_train_batch_size": batch_size * rows,
+        "per_device_eval_batch_size": batch_size * rows,
         "learning_rate": loop.learning_rate,
         "weight_decay": loop.weight_decay,
         "lr_scheduler_type": "cosine",
@@ -104,6 +112,8 @@ def make_arguments(
         "use_cpu": not torch.cuda.is_available(),
         "dataloader_pin_memory": False,
         "activation_checkpointing": False,
+        "ddp_find_unused_parameters": True,
+        "ddp_broadcast_buffers": False,
         "remove_unused_columns": False,
         "seed": seed,
         "train_sampling_strategy": "sequential",
@@ -116,40 +126,66 @@ def make_arguments(
     if stop_on:
         arguments |= {"eval_strategy": "steps", "eval_steps": interval}
         arguments |= {"load_best_model_at_end": True, "metric_for_best_model": stop_on}
+    if uploads := [key for key in loop.trainer if "hub" in key]:
+        raise InputError(
+            f"The `trainer` settings of {folder.name} hold {uploads[0]}. A run uploads nothing: use `gloc publish`."
+        )
+    if wants_fsdp():
+        arguments |= {"fsdp": True, "fsdp_config": dict(FSDP_CONFIG)}
     try:
-        made = config(**(arguments | own | loop.trainer))
+        made = config(**(arguments | own | loop.trainer | {"gradient_accumulation_steps": accumulation}))
     except (TypeError, ValueError) as error:
         raise InputError(f"The `trainer` settings of {folder.name} are wrong: {error}") from None
     made._n_gpu = min(made.n_gpu, 1)  # With more, Trainer uses DataParallel, which cannot split an encoded record.
     return made
 
 
-def fit(trainer: Trainer, description: str) -> None:
-    """Train in place. A loop that was killed goes on from its last whole checkpoint, and a finished one is loaded."""
-    folder = Path(trainer.args.output_dir)
-    if (folder / WEIGHTS_FILE).exists():
-        load_model(trainer.model, folder / WEIGHTS_FILE)
-    else:
+def fit(trainer: LoopTrainer, description: str) -> None:
+    """Train the model that `trainer` was given, and leave it whole and on its device in every process.
+
+    A loop that was killed goes on from its last whole checkpoint, and a finished one is loaded.
+    """
+    folder, model = Path(trainer.args.output_dir), trainer.given_model
+    is_finished = on_main((folder / WEIGHTS_FILE).exists)()
+    if not is_finished:
         _train(trainer, folder, description)
+    if is_finished or trainer.is_fsdp_enabled:
+        load_model(model, folder / WEIGHTS_FILE)
+    model.to(trainer.args.device)
     # TRL and accelerate have wrapped the instance's `forward`. The next loop's trainer starts from the class's.
     for patched in ("forward", "_original_forward", "_is_accelerate_prepared"):
-        vars(trainer.model).pop(patched, None)
+        vars(model).pop(patched, None)
+    # What follows draws the same numbers whether this loop was trained or loaded.
+    transformers.set_seed(trainer.args.seed + 1)
 
 
-def _train(trainer: Trainer, folder: Path, description: str) -> None:
+def _train(trainer: LoopTrainer, folder: Path, description: str) -> None:
     for model in (trainer.model, getattr(trainer, "ref_model", None)):
         if isinstance(model, PreTrainedModel):
             tune_attention(model, trainer.args.bf16)
     trainer.remove_callback(PrinterCallback)
-    trainer.add_callback(ProgressBar(description))
-    trainer.train(resume_from_checkpoint=_last_whole_checkpoint(folder))
+    if is_main():
+        trainer.add_callback(ProgressBar(description))
+    checkpoint = _last_whole_checkpoint(folder)
+    if checkpoint and Path(checkpoint, "optimizer.bin").exists() != trainer.is_fsdp_enabled:
+        began = "without" if trainer.is_fsdp_enabled else "with"
+        raise InputError(f"The loop in {folder} began {began} FSDP. Launch it that way, or delete that folder.")
+    trainer.train(resume_from_checkpoint=checkpoint)
+    _finish(trainer, folder, trainer.accelerator.get_state_dict(trainer.model) if trainer.is_fsdp_enabled else None)
+
+
+@on_main
+def _finish(trainer: LoopTrainer, folder: Path, gathered: dict[str, torch.Tensor] | None) -> None:
+    if gathered is not None:
+        trainer.given_model.load_state_dict(gathered)
     (folder / HISTORY_FILE).write_text(json.dumps(trainer.state.log_history))
-    save_model(trainer.model, str(folder / "weights.part"))
+    save_model(trainer.given_model, str(folder / "weights.part"))
     (folder / "weights.part").rename(folder / WEIGHTS_FILE)
     for checkpoint in folder.glob("checkpoint-*"):
         shutil.rmtree(checkpoint)
 
 
+@on_main
 def _last_whole_checkpoint(folder: Path) -> str | None:
     """The trainer writes its state last, so a checkpoint whose state cannot be read was cut short."""
     for checkpoint in sorted(folder.glob("checkpoint-*"), key=lambda path: -int(re.sub(r"\D", "", path.name))):
@@ -160,13 +196,6 @@ def _last_whole_checkpoint(folder: Path) -> str | None:
         else:
             return str(checkpoint)
     return None
-
-
-class NoTelemetry(GuardedUpload):
-    """For TRL's trainers, which otherwise report each use to the Hub. Nothing leaves a machine that holds records."""
-
-    def _send_telemetry(self) -> None:
-        return
 
 
 class ProgressBar(TrainerCallback):

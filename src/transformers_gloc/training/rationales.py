@@ -1,14 +1,14 @@
 """Stage `rationales`: a teacher writes the evidence, reasoning and answer that SFT learns from."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
-from accelerate import PartialState
 from scipy.special import expit
 
+from ..distributed import on_main, processes, shared_map
 from ..errors import InputError
 from ..models import GlocEhrForCausalLM
 from ..progress import progress
@@ -20,7 +20,8 @@ from .teachers.attribution import Attribution, attribute, word_reasoning
 from .workspace import Workspace
 
 RATIONALES_FILE = "rationales.jsonl"
-BATCH_SIZE = 128
+#: An attributed batch holds about this many numbers in one layer of a direct answer, and at most so many records.
+BATCH_BUDGET, MAX_BATCH_SIZE = 1 << 22, 128
 
 
 @dataclass
@@ -45,10 +46,15 @@ def write_rationales(workspace: Workspace, folder: Path) -> None:
     views = draw(train, min(settings.examples, round(settings.epochs * len(train)) or 1), seed, group)
     if tuning:
         views += [(case, 0) for case, _ in draw(tuning, min(settings.tuning_examples, len(tuning)), seed, group)]
-    index_of = {case: index for index, case in enumerate(store.cases)}
     teach = _by_attribution if settings.teacher == "attribution" else _by_llm
-    with (folder / RATIONALES_FILE).open("w") as file:
-        for case, view, *response in teach(workspace, views, folder):
+    _write(store.cases, teach(workspace, views, folder), folder / RATIONALES_FILE)
+
+
+@on_main
+def _write(cases: list[Case], responses: Iterable[tuple], path: Path) -> None:
+    index_of = {case: index for index, case in enumerate(cases)}
+    with path.open("w") as file:
+        for case, view, *response in responses:
             file.write(json.dumps(asdict(Rationale(index_of[case], view, *response))) + "\n")
 
 
@@ -60,29 +66,41 @@ def read_rationales(workspace: Workspace) -> list[Rationale]:
 def attribute_views(
     workspace: Workspace, model: GlocEhrForCausalLM, views: Sequence[tuple[Case, int]], thinning: Thinning
 ) -> list[Attribution]:
-    model, bf16 = model.to(PartialState().device).eval(), has_bf16()
+    """Each process takes its share of the views."""
+    model, bf16, settings = model.to(processes().device).eval(), has_bf16(), workspace.recipe
     tune_attention(model, bf16)
-    order = sorted(range(len(views)), key=lambda index: workspace.store.length(views[index][0]))
-    found: dict[int, Attribution] = {}
-    for start in progress(range(0, len(views), BATCH_SIZE), "Attributing"):
-        batch = [views[index] for index in order[start : start + BATCH_SIZE]]
-        positions = [workspace.positions(case, thinning, view) for case, view in batch]
-        prompts, shortlist = [workspace.prompt(case) for case, _ in batch], workspace.recipe.rationales.shortlist
-        with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
-            results = attribute(model, workspace.processor, positions, prompts, shortlist)
-            found.update(zip(order[start : start + BATCH_SIZE], results, strict=True))
+    order = sorted(range(len(views)), key=lambda index: workspace.length(views[index][0]))
+    width = max(
+        model.config.global_memory_size * model.config.hidden_size,
+        workspace.length(views[order[-1]][0]) * model.config.ehr_hidden_size // 4,
+    )
+    size = max(1, min(MAX_BATCH_SIZE, BATCH_BUDGET // width))
+
+    def attribute_share(indices: Sequence[int]) -> list[Attribution]:
+        found: list[Attribution] = []
+        for start in progress(range(0, len(indices), size), "Attributing"):
+            batch = [views[index] for index in indices[start : start + size]]
+            positions = [workspace.positions(case, thinning, view) for case, view in batch]
+            prompts = [workspace.prompt(case) for case, _ in batch]
+            with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
+                found += attribute(model, workspace.processor, positions, prompts, settings.rationales.shortlist)
+        return found
+
+    found = dict(zip(order, shared_map(attribute_share, order), strict=True))
     return [found[index] for index in range(len(views))]
 
 
-def _by_attribution(workspace: Workspace, views: list[tuple[Case, int]], _: Path) -> Iterator[tuple]:
-    settings = workspace.recipe.rationales
+def _by_attribution(workspace: Workspace, views: list[tuple[Case, int]], _: Path) -> list[tuple]:
+    settings, responses = workspace.recipe.rationales, []
     attributions = attribute_views(workspace, workspace.load_model("direct"), views, settings)
     for attribution, (case, view) in zip(attributions, views, strict=True):
         if cited := {name: attribution.effects[name] for name in list(attribution.weights())[: settings.bullets]}:
-            yield case, view, list(cited), word_reasoning(cited), float(expit(attribution.log_odds))
+            responses.append((case, view, list(cited), word_reasoning(cited), float(expit(attribution.log_odds))))
+    return responses
 
 
 def _by_llm(workspace: Workspace, views: list[tuple[Case, int]], folder: Path) -> Iterator[tuple]:
+    """Runs as it is read, and so in the main process alone."""
     from .teachers.llm import LlmTeacher, TeacherCase
 
     settings = workspace.recipe.rationales

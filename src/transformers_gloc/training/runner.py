@@ -1,7 +1,8 @@
 """Runs a recipe's stages in order, and redoes only those whose settings or inputs have changed.
 
 A stage works in `stages/<name>.partial`, where a killed run finds its checkpoints, and takes the place of
-`stages/<name>` only when it is done. So a wrong setting loses nothing that was finished.
+`stages/<name>` only when it is done. So a wrong setting loses nothing that was finished. Every process of a
+launch runs every stage's function, and the main one keeps the folders.
 """
 
 import hashlib
@@ -18,8 +19,10 @@ from rich.console import Console
 
 from .. import __version__
 from ..data import DataSettings, is_prepared, prepare, print_audit, source_fingerprint
+from ..distributed import on_main, processes
 from ..errors import InputError
 from .claiming import claimed
+from .launch import check_batches
 from .loop import WEIGHTS_FILE, keep_freed_memory, quiet_libraries
 from .plan import plan
 from .settings import Recipe
@@ -34,14 +37,8 @@ def run_recipe(source: Path | None, out: Path, recipe: Recipe, until: str = "eva
     keep_freed_memory()
     if until not in (stages := plan(recipe)):
         raise InputError(f"There is no stage {until!r}. The stages are {', '.join(stages)}.")
-    is_own_data = source is None or source.resolve() == (out / "data").resolve()
-    if is_own_data and not is_prepared(out / "data"):
-        raise InputError(f"{out} holds no data yet. Give the source.")
-    if is_own_data and recipe.data != DataSettings():
-        prepared_with = _stamp(out / "stages" / "data").get("settings")
-        if recipe.data.model_dump(mode="json") != prepared_with:
-            raise InputError(f"The data in {out} was prepared with other `data` settings. Give the source again.")
-    data_key = None if source is None or is_own_data else source_fingerprint(source, recipe.data)
+    check_batches(recipe, processes().num_processes)
+    data_key = _data_key(source, out, recipe)
     with claimed(out, RUN_MARKER):
         runner = Runner(Workspace(recipe, out))
         if source is not None and data_key is not None:
@@ -49,8 +46,21 @@ def run_recipe(source: Path | None, out: Path, recipe: Recipe, until: str = "eva
         needed = runner.ancestors(until) | {until}
         for name in filter(needed.__contains__, runner.stages):
             runner.update(name)
-        (out / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False))
+        on_main((out / "recipe.yaml").write_text)(yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False))
         return runner.workspace
+
+
+@on_main
+def _data_key(source: Path | None, out: Path, recipe: Recipe) -> str | None:
+    """The source's fingerprint, or None where the run keeps the data that it has."""
+    if source is not None and source.resolve() != (out / "data").resolve():
+        return source_fingerprint(source, recipe.data)
+    if not is_prepared(out / "data"):
+        raise InputError(f"{out} holds no data yet. Give the source.")
+    prepared_with = _stamp(out / "stages" / "data").get("settings")
+    if recipe.data != DataSettings() and recipe.data.model_dump(mode="json") != prepared_with:
+        raise InputError(f"The data in {out} was prepared with other `data` settings. Give the source again.")
+    return None
 
 
 class Runner:
@@ -62,6 +72,7 @@ class Runner:
         needs = self.stages[name].needs if name in self.stages else ()
         return set(needs).union(*map(self.ancestors, needs))
 
+    @on_main
     def update_data(self, source: Path, key: str) -> None:
         folder = self.workspace.folder("data")
         if _stamp(folder).get("key") == key and is_prepared(self.out / "data"):
@@ -81,21 +92,31 @@ class Runner:
         print_audit(dataset)
 
     def update(self, name: str) -> None:
-        stage, folder, start = self.stages[name], self.workspace.folder(name), time.monotonic()
+        partial, start = self.workspace.folder(name).with_suffix(".partial"), time.monotonic()
+        if key := self._begin(name, partial):
+            transformers.set_seed(self.workspace.recipe.seed)
+            self.stages[name].run(self.workspace, partial)
+            self._finish(name, partial, _finished(key, start))
+
+    @on_main
+    def _begin(self, name: str, partial: Path) -> str | None:
+        """The digest of the stage's settings and inputs, or None if it is up to date."""
+        stage, folder = self.stages[name], self.workspace.folder(name)
         settings = self.workspace.recipe.model_dump(mode="json", include=set(stage.sections))
         inputs = [__version__, settings, [_stamp(self.workspace.folder(need)).get("id") for need in stage.needs]]
         key = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
         if _stamp(folder).get("key") == key and all((self.out / item).exists() for item in stage.publishes):
             self.console.print(f"{name}: up to date", style="dim")
-            return
+            return None
         self.console.print(name, style="bold")
-        partial = folder.with_suffix(".partial")
         if _stamp(partial).get("key") != key:
             _remove(partial)
             _write_stamp(partial, {"key": key})
-        transformers.set_seed(self.workspace.recipe.seed)
-        stage.run(self.workspace, partial)
+        return key
 
+    @on_main
+    def _finish(self, name: str, partial: Path, stamp: dict[str, Any]) -> None:
+        stage, folder = self.stages[name], self.workspace.folder(name)
         self._withdraw(name)
         (folder / STAMP_FILE).unlink(missing_ok=True)
         _remove(folder)
@@ -103,7 +124,7 @@ class Runner:
             (partial / item).rename(self.out / item)
         for weights in list(partial.rglob(WEIGHTS_FILE)):
             weights.unlink()
-        _write_stamp(partial, _finished(key, start))
+        _write_stamp(partial, stamp)
         partial.rename(folder)
 
     def _withdraw(self, changed: str) -> None:

@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+from ..distributed import on_main
 from ..errors import InputError
 from .recipe import load_recipe
 from .runner import run_recipe
@@ -36,4 +37,4 @@ def run_stage(stage: str, description: str | None, argv: list[str] | None = None
         run_recipe(arguments.source, arguments.output_dir, recipe, until=stage)
     except InputError as error:
         sys.exit(f"Error: {error}")
-    memory.write_text(json.dumps(flags))
+    on_main(memory.write_text)(json.dumps(flags))

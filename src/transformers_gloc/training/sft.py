@@ -28,7 +28,7 @@ def train_sft(workspace: Workspace, folder: Path) -> None:
         return collate_text([example(rationale) for rationale, _ in pairs], text)
 
     def length(rationale: Rationale) -> int:
-        return workspace.store.length(cases[rationale.case])
+        return workspace.length(cases[rationale.case])
 
     total = count_steps(settings, len(train))
     soft_steps = round(settings.soft_share * total)

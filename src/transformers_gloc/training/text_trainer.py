@@ -2,19 +2,22 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from trl import SFTConfig, SFTTrainer
 
-from ..models.answer_scoring import answer_log_odds
 from ..models.ehr_positions import Positions, pad_positions
-from ..models.modeling_ehr_memory import Selection
+from ..models.modeling_ehr_memory import EhrMemory, Selection
 from ..models.modeling_gloc_ehr import pop_ehr_inputs
 from ..models.response_format import NO, YES, ResponseFormat, pad_left
-from .loop import NoTelemetry, fit, make_arguments, training_only
+from .loop import fit, make_arguments, training_only
+from .loop_trainer import LoopTrainer
+from .packing import Packed
 from .sampling import Examples
 from .settings import ModelLoop
 from .workspace import Workspace
@@ -29,6 +32,10 @@ class TextExample:
     response: list[int]
     marked: list[int] = field(default_factory=list)
     probability: float | None = None
+
+    def target(self, text: ResponseFormat) -> list[int]:
+        """A response with a `probability` stops at its answer tag, and is ended here."""
+        return self.response + ([] if self.probability is None else text.ending(self.probability >= 0.5))
 
 
 @dataclass
@@ -47,76 +54,77 @@ class Objective:
 
 
 def collate_text(examples: list[TextExample], text: ResponseFormat) -> dict[str, Any]:
-    """Labels cover the response only. A response with a `probability` stops at its answer tag, and is ended here."""
+    """Labels cover the response only. `answer_columns` count back from its end to a soft answer."""
     batch: dict[str, Any] = pad_positions([example.positions for example in examples])
-    batch["marked"] = torch.zeros_like(batch["ehr_attention_mask"])
-    rows, labels, answers = [], [], []
+    marked, rows, labels, answers = np.zeros(batch["ehr_attention_mask"].shape, bool), [], [], []
     for row, example in enumerate(examples):
-        batch["marked"][row, example.marked] = True
-        ending = [] if example.probability is None else text.ending(example.probability >= 0.5)
-        rows.append(example.prompt + example.response + ending)
-        labels.append([-100] * len(example.prompt) + example.response + ending)
-        answers.append(-len(ending))
-    batch |= {**text.pad(rows), "labels": pad_left(labels, -100)}
-    if examples[0].probability is not None:
-        batch["answer_columns"] = torch.tensor(answers)
-        batch["probabilities"] = torch.tensor([example.probability for example in examples])
-        batch["direct_prefixes"] = [example.prompt + text.chain() for example in examples]
-    return batch
+        marked[row, example.marked] = True
+        target = example.target(text)
+        rows.append(example.prompt + target)
+        labels.append([-100] * len(example.prompt) + target)
+        answers.append(len(example.response) - len(target))
+    batch |= {**text.pad(rows), "labels": pad_left(labels, -100), "answer_columns": torch.tensor(answers)}
+    return batch | {"marked": torch.from_numpy(marked), "examples": examples}
 
 
-class TextTrainer(NoTelemetry, SFTTrainer):
-    """TRL's loss on the response, with the record encoded once for it and for the losses of `objective`."""
+class TextTrainer(LoopTrainer, SFTTrainer):
+    """TRL's loss on the response. One pass, with the record encoded once, gives it and the losses of `objective`."""
 
     def __init__(self, *args: Any, objective: Objective, text: ResponseFormat, **kwargs: Any):
         super().__init__(*args, processing_class=text.tokenizer, **kwargs)
         self.objective, self.text = objective, text
 
-    def compute_loss(self, model: nn.Module, inputs: dict, return_outputs: bool = False, **kwargs: Any) -> torch.Tensor:
-        goal, marked, ehr_inputs = self.objective, inputs.pop("marked"), pop_ehr_inputs(inputs)
+    def get_batch_samples(self, *args: Any) -> tuple[list[dict], Any]:
+        """Positions are counted over the whole step, as tokens are, so it does not matter how the step is divided."""
+        batches, tokens = super().get_batch_samples(*args)
+        positions = torch.stack([batch["ehr_attention_mask"].sum() for batch in batches]).float().mean()
+        self.positions_a_batch = self.accelerator.reduce(positions.to(self.args.device), "mean")
+        return batches, tokens
+
+    def batch_loss(self, model: nn.Module, inputs: dict, return_outputs: bool = False, **kwargs: Any) -> torch.Tensor:
+        goal, marked, ehr_inputs = self.objective, inputs["marked"], pop_ehr_inputs(inputs)
         forced, barred = (marked if wanted else None for wanted in (goal.force_marked, goal.bar_marked))
-        with self.accelerator.autocast():
-            selection = Selection(goal.local_memory_size, goal.soft, forced, barred)
-            memory = inputs["ehr_memory"] = self.model.base_model.encode_records(selection, **ehr_inputs)
+        selection = Selection(goal.local_memory_size, goal.soft, forced, barred)
+        memory = model.base_model.encode_records(selection, **ehr_inputs)
 
         mask = ehr_inputs["ehr_attention_mask"]
         logits, is_marked = memory.selector_logits[mask], marked[mask]
-        extra = goal.selector_weight * binary_cross_entropy_with_logits(logits, is_marked.float())
+        missed = binary_cross_entropy_with_logits(logits, is_marked.float(), reduction="sum")
+        extra = goal.selector_weight * missed / (self.positions_a_batch if model.training else len(logits))
         if goal.budget_weight and not is_marked.all():
             extra = extra + goal.budget_weight * (logits[~is_marked].sigmoid().mean() - goal.budget) ** 2
 
-        if "probabilities" in inputs:
-            loss, answer_loss = self._losses_with_soft_answer(model, inputs, **kwargs)
-            extra = extra + answer_loss
-        else:
-            loss = super().compute_loss(model, inputs, **kwargs)
-        return loss + extra / (self.current_gradient_accumulation_steps if model.training else 1)
+        outputs, answer_loss = self._score(model, inputs, memory)
+        loss = super().batch_loss(lambda **_: outputs, inputs, **kwargs)
+        return loss + (extra + answer_loss) / (self.current_gradient_accumulation_steps if model.training else 1)
 
-    def _losses_with_soft_answer(self, model: nn.Module, inputs: dict, **kwargs: Any) -> tuple[torch.Tensor, ...]:
-        """The response's loss, and the cross-entropy of the teacher's probability after the chain and without one.
+    def _score(self, model: nn.Module, inputs: dict, memory: EhrMemory) -> tuple[SimpleNamespace, Any]:
+        """What TRL reads of a forward pass, and the loss on the teacher's probability after the chain and without one.
 
         A hard Yes or No would teach the model to be sure, and the order of its probabilities would be lost.
         """
-        targets, columns, prefixes = map(inputs.pop, ("probabilities", "answer_columns", "direct_prefixes"))
-        rows = torch.arange(len(targets))
-        words = torch.tensor([self.text.encode(word)[0] for word in (YES, NO)], device=targets.device)
-        inputs["score_ids"] = words.expand(*inputs["input_ids"].shape, 2)
-        outputs = []
-
-        def forward(**model_inputs: Any) -> Any:
-            outputs.append(model(**model_inputs))
-            return outputs[-1]
-
-        loss = super().compute_loss(forward, inputs, **kwargs)
-        yes, no = outputs[0].score_log_probs[rows, columns].unbind(-1)
-        # The response's loss has counted the hard answer. Taking it back leaves the soft one alone.
-        counted = kwargs.get("num_items_in_batch") or outputs[0].label_mask.sum()
-        loss = loss + outputs[0].log_probs[rows, columns].sum() / counted
-        answer_loss = -self.objective.answer_weight * (targets * yes + (1 - targets) * no).mean()
-        if self.objective.replay_weight:
-            direct = answer_log_odds(model, self.text, prefixes, inputs["ehr_memory"])
-            answer_loss = answer_loss + self.objective.replay_weight * binary_cross_entropy_with_logits(direct, targets)
-        return loss, answer_loss
+        goal, text, examples = self.objective, self.text, inputs["examples"]
+        packed, is_soft = Packed(len(examples)), examples[0].probability is not None
+        counted = [packed.add(row, example.prompt, example.target(text)) for row, example in enumerate(examples)]
+        words, direct = [], []
+        for row, example in enumerate(examples if is_soft else ()):
+            words += [packed.add(row, example.prompt + example.response, text.encode(word)[:1]) for word in (YES, NO)]
+            if goal.replay_weight:
+                direct.append(packed.add_answers(row, example.prompt + text.chain(), text))
+        scores = packed.score(model, memory)
+        log_probs, entropy, is_top = (values[: counted[-1].stop] for values in vars(scores).values())
+        outputs = SimpleNamespace(log_probs=log_probs, entropy=entropy, is_top1=is_top)
+        outputs.label_mask = inputs["labels"] != -100
+        if not is_soft:
+            return outputs, 0
+        hard_answers = torch.tensor([places.stop for places in counted], device=log_probs.device)
+        outputs.log_probs = log_probs.index_fill(0, hard_answers + inputs["answer_columns"], 0)
+        targets = log_probs.new_tensor([example.probability for example in examples])
+        yes, no = scores.padded(words).log_probs.view(-1, 2).T
+        loss = -goal.answer_weight * (targets * yes + (1 - targets) * no).mean()
+        if direct:
+            loss = loss + goal.replay_weight * binary_cross_entropy_with_logits(scores.log_odds(direct), targets)
+        return outputs, loss
 
 
 def train_on_text(

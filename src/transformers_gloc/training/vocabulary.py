@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow.dataset
 
 from ..data import PreparedDataset
+from ..distributed import on_main
 from ..errors import InputError
 from ..models.ehr_positions import make_positions, pool
 from ..models.ehr_vocabulary import BIRTH, DEATH, DISCHARGE, NUM_QUANTILES, Concept, EhrVocabulary, number_key
@@ -26,6 +27,7 @@ MAX_VALUE_LENGTH = 60
 SAMPLED_VALUES, SAMPLED_POSITIONS = 500_000, 20_000
 
 
+@on_main
 def build_vocabulary(workspace: Workspace, folder: Path) -> None:
     fit_vocabulary(workspace.dataset, workspace.recipe.vocabulary, folder)
 

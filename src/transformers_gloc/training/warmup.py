@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from ..distributed import on_main
 from ..models import GlocEhrConfig
 from ..models.modeling_ehr_encoder import EhrEncoder
 from ..models.modeling_gloc_ehr import GlocEhrPreTrainedModel
@@ -42,7 +43,7 @@ def warm_up_encoder(workspace: Workspace, folder: Path) -> None:
     model = EncoderClassifier(workspace.config(), len(workspace.dataset.tasks), settings.statistic_dropout)
     model.ehr_encoder.load_state_dict(load_file(workspace.folder("encoder") / ENCODER_FILE))
     train_on_labels(workspace, model, lambda net, tasks, ehr: net(tasks, **ehr), settings, folder / "loop", "Labels")
-    save_file(model.state_dict(), folder / CLASSIFIER_FILE)
+    on_main(save_file)(model.state_dict(), folder / CLASSIFIER_FILE)
 
 
 def load_classifier(workspace: Workspace) -> EncoderClassifier:

@@ -9,6 +9,7 @@ import numpy as np
 from transformers import AutoConfig, AutoTokenizer
 
 from ..data import PreparedDataset
+from ..distributed import on_main
 from ..errors import InputError
 from ..evaluation.transfer import copy_description_backbone, site_of
 from ..models import GlocEhrConfig, GlocEhrForCausalLM, GlocEhrProcessor
@@ -95,6 +96,7 @@ class Workspace:
     def load_model(self, stage: str) -> GlocEhrForCausalLM:
         return GlocEhrForCausalLM.from_pretrained(self.folder(stage))
 
+    @on_main
     def save_model(self, model: GlocEhrForCausalLM, folder: Path) -> None:
         """Every stage from alignment on leaves a whole checkpoint, which the pipeline can load."""
         model.config.use_cache = True  # Trainer turns it off.
@@ -106,7 +108,13 @@ class Workspace:
     def schedule(self, cases: list[Case], loop: Loop, steps: int, offset: int = 0) -> list[tuple[Case, int]]:
         """The cases of a loop in their order, each with the seed of its view. Tasks are drawn equally often."""
         drawn = draw(cases, steps * examples_a_step(loop), self.recipe.seed + offset, lambda case: case.task)
-        return by_length(drawn, cache(self.store.length), loop.batch_size)
+        return by_length(drawn, cache(self.length), loop.batch_size)
+
+    def length(self, case: Case) -> int:
+        """About how many positions the case's record has."""
+        settings = self.recipe.vocabulary
+        length = self.store.length(case) if settings.pool_events else len(self.store.events(case.record))
+        return min(length, settings.max_positions)
 
     def asked(self, split: str) -> list[Case]:
         """The cases that the language model learns to answer."""

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ...distributed import on_main
 from ...evaluation.predictions import prediction_file, prediction_table, write_predictions
 from ...progress import progress
 from ..settings import System
@@ -10,15 +11,29 @@ from .boosting import run_lightgbm
 from .cases import Results, held_out_cases
 from .features import counts, summaries
 
+#: Trained by a `Trainer`, which needs every process.
+NETWORKS = ("gru", "retain", "ehr_bert_multi_task", "ehr_bert_single_task")
+
 
 def train_baselines(workspace: Workspace, folder: Path) -> None:
     """Predictions are written as each task ends, and a resumed stage does only those that are missing."""
     for system in progress(workspace.recipe.baselines.systems, "Baselines"):
-        missing = [task for task in workspace.dataset.tasks if not prediction_file(folder, system, task).exists()]
-        tasks = [task for task in missing if held_out_cases(workspace, task)]
-        write_predictions(folder, {system: {task: prediction_table([], []) for task in missing if task not in tasks}})
-        for task, cases, probabilities in _run(system, workspace, tasks, folder / system) if tasks else ():
-            write_predictions(folder, {system: {task: prediction_table(cases, probabilities)}})
+        if tasks := _open_tasks(system, workspace, folder):
+            (_answer if system in NETWORKS else on_main(_answer))(system, workspace, tasks, folder)
+
+
+@on_main
+def _open_tasks(system: System, workspace: Workspace, folder: Path) -> list[str]:
+    """The tasks that are still to be answered. One with no held-out case gets its empty file here."""
+    missing = [task for task in workspace.dataset.tasks if not prediction_file(folder, system, task).exists()]
+    tasks = [task for task in missing if held_out_cases(workspace, task)]
+    write_predictions(folder, {system: {task: prediction_table([], []) for task in missing if task not in tasks}})
+    return tasks
+
+
+def _answer(system: System, workspace: Workspace, tasks: list[str], folder: Path) -> None:
+    for task, cases, probabilities in _run(system, workspace, tasks, folder / system):
+        on_main(write_predictions)(folder, {system: {task: prediction_table(cases, probabilities)}})
 
 
 def _run(system: System, workspace: Workspace, tasks: list[str], folder: Path) -> Results:

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel, Trainer, TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
 
 from ...models import HBertForPhenotyping, HBertForPreTraining, HBertProcessor
 from ...models.processing_hbert import MASK_ID, pad_rows
 from ...progress import progress
 from ..loop import fit, make_arguments
+from ..loop_trainer import LoopTrainer
 from ..sampling import Examples, by_length, count_steps, draw, examples_a_step
 from ..settings import Loop
 from .phenotypes import Phenotypes
@@ -81,7 +82,7 @@ def _train(
     if steps := count_steps(loop, len(rows)):
         pairs = by_length(draw(rows, steps * examples_a_step(loop), seed), visits.sizes.__getitem__, loop.batch_size)
         arguments = make_arguments(TrainingArguments, loop, folder, steps, seed, None)
-        fit(Trainer(model, arguments, **Examples(pairs, [], collate).trainer_arguments()), description)
+        fit(LoopTrainer(model, arguments, **Examples(pairs, [], collate).trainer_arguments()), description)
 
 
 @torch.inference_mode()
