@@ -9,7 +9,7 @@ from scipy.special import expit
 from transformers_gloc.data import prepare
 from transformers_gloc.data.simulator import simulate
 from transformers_gloc.errors import InputError
-from transformers_gloc.evaluation import calibration
+from transformers_gloc.evaluation import calibration, transfer
 from transformers_gloc.evaluation.asking import answer_labels, load_pipeline
 from transformers_gloc.evaluation.elsewhere import calibrate_copy
 from transformers_gloc.evaluation.transfer import adapt, embed_descriptions
@@ -58,15 +58,20 @@ def test_a_source_that_the_model_cannot_read_is_refused(tiny_run, other_hospital
         direct(tiny_run, recoded(other_hospital, tmp_path, foreign))
 
 
-def test_a_known_code_with_its_unit_appended_is_that_code(tiny_run, other_hospital, tmp_path):
+def test_a_known_code_with_its_unit_appended_is_that_code_and_is_saved_unless_rare(
+    tiny_run, other_hospital, tmp_path, monkeypatch
+):
     def with_unit(labs):
         labs = labs.copy()
         labs.loc[labs["concept_code"] == "2524-7", ["concept_code", "concept_name"]] = ["2524-7//mmol/L", "Unnamed"]
         return labs
 
     ask = load_pipeline(tiny_run.out)
-    adapt(ask, recoded(other_hospital, tmp_path, with_unit))
-    assert ask.processor.vocabulary.aliases == {"LOINC/2524-7//mmol/L": "LOINC/2524-7"}
+    adapt(ask, dataset := recoded(other_hospital, tmp_path, with_unit))
+    for min_patients, aliases in ((5, {"LOINC/2524-7//mmol/L": "LOINC/2524-7"}), (1000, {})):
+        monkeypatch.setattr(transfer, "MIN_PATIENTS", min_patients)
+        transfer.forget_rare_aliases(ask.processor.vocabulary, dataset)
+        assert ask.processor.vocabulary.aliases == aliases
 
 
 def test_a_known_description_embeds_to_its_stored_row(tiny_run):

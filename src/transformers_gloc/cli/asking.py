@@ -1,7 +1,7 @@
 """The commands that put a dataset to a finished model."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated
@@ -108,11 +108,18 @@ def calibrate(model: Model, data: Source, out: OutFolder, overrides: DataOverrid
 def _dataset(data: Path, beside: Path, overrides: list[str] | None) -> Iterator["PreparedDataset"]:
     """A prepared dataset as it is. A raw source is prepared beside the output, and removed afterwards."""
     from ..data import PreparedDataset, is_prepared, prepare
+    from ..distributed import on_main
     from ..training.recipe import load_data_settings
 
     if is_prepared(data) and not overrides:
         yield PreparedDataset(data)
         return
-    beside.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".gloc-", dir=beside) as scratch:
-        yield prepare(data, Path(scratch) / "data", load_data_settings(overrides or []))
+    with ExitStack() as stack:
+
+        @on_main
+        def prepared() -> PreparedDataset:
+            beside.mkdir(parents=True, exist_ok=True)
+            scratch = stack.enter_context(TemporaryDirectory(prefix=".gloc-", dir=beside))
+            return prepare(data, Path(scratch) / "data", load_data_settings(overrides or []))
+
+        yield prepared()

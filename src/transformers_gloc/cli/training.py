@@ -69,8 +69,10 @@ def run(
     settings = load_recipe(recipe or default_recipe(), overrides or [], flags)
 
     from ..evaluation.results import print_results
+    from ..training.launch import use_all_gpus
     from ..training.runner import run_recipe
 
+    use_all_gpus(settings)
     run_recipe(source, out, settings, until)
     if until == "evaluation":
         print_results(console, out)
