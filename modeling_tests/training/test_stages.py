@@ -18,7 +18,7 @@ from transformers_gloc.training.rationales import read_rationales
 from transformers_gloc.training.recipe import load_recipe
 from transformers_gloc.training.runner import run_recipe
 from transformers_gloc.training.sampling import draw
-from transformers_gloc.training.settings import Vocabulary
+from transformers_gloc.training.settings import Questions, Vocabulary
 from transformers_gloc.training.teachers import llm
 from transformers_gloc.training.teachers.attribution import Attribution, attribute, word_reasoning
 from transformers_gloc.training.text_trainer import TextExample, collate_text
@@ -120,7 +120,7 @@ def test_the_vocabulary_comes_from_training_patients_and_omits_what_few_share(tm
     train = np.array([row["subject_id"] for row in splits if row["split"] == "train"], dtype=np.float32)
     lines += [f"{row['subject_id']},2020-01-01 09:00,UNSEEN,,," for row in splits if row["split"] != "train"]
     (tmp_path / "events.csv").write_text("\n".join(lines))
-    fit_vocabulary(prepare(tmp_path / "events.csv", tmp_path / "data"), Vocabulary(), tmp_path)
+    fit_vocabulary(prepare(tmp_path / "events.csv", tmp_path / "data"), Vocabulary(), Questions(), tmp_path)
 
     vocabulary = EhrVocabulary.load(tmp_path / VOCABULARY_FILE)
     assert {(concept.code, concept.unit, concept.value) for concept in vocabulary.concepts} == {

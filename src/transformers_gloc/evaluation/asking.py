@@ -44,11 +44,9 @@ def load_pipeline(model: str | Path) -> EhrQuestionAnsweringPipeline:
         raise InputError(f"{model} holds no model. Give the `model` folder of a finished run.")
     try:
         processor = GlocEhrProcessor.from_pretrained(name)
-        loaded, report = GlocEhrForCausalLM.from_pretrained(name, output_loading_info=True)
+        loaded = GlocEhrForCausalLM.from_pretrained(name)
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
         raise InputError(f"{model} is no GLoC-EHR checkpoint, or a damaged one: {error}") from None
-    if report["missing_keys"]:
-        raise InputError(f"{model} is damaged: its weights lack {min(report['missing_keys'])}.")
     return EhrQuestionAnsweringPipeline(loaded, processor=processor)
 
 

@@ -5,23 +5,19 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.dataset as ds
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
 from ..data import PreparedDataset
 from ..models import EhrQuestionAnsweringPipeline
-from ..models.ehr_vocabulary import BIRTH
 from .asking import answer_labels
 from .metrics import POOLED, metric_row, score_predictions
 from .predictions import Predictions, prediction_table, write_predictions
 from .report import write_report
+from .subgroups import read_demographics
 
 Rows = list[dict[str, Any]]
-SEXES = ("GENDER//F", "GENDER//M")
 
 
 def predict_held_out(
@@ -59,23 +55,8 @@ def write_results(
         predictions=predictions,
         audit=dataset.audit,
         curves=curves,
-        demographics=_demographics(dataset),
+        demographics=read_demographics(dataset),
     )
-
-
-def _demographics(dataset: PreparedDataset) -> pa.Table:
-    files = [str(file) for file in dataset.event_files_of("held_out") or dataset.event_files]
-    events = ds.dataset(files).to_table(["subject_id", "time", "code"], filter=pc.field("code").isin([BIRTH, *SEXES]))
-    is_birth = pc.equal(events["code"], BIRTH)
-    facts = pa.table(
-        {
-            "subject_id": events["subject_id"],
-            "sex": pc.if_else(is_birth, None, pc.utf8_slice_codeunits(events["code"], -1)),
-            "birth": pc.if_else(is_birth, events["time"], None),
-        }
-    )
-    grouped = facts.group_by("subject_id").aggregate([("sex", "min"), ("birth", "min")])
-    return grouped.rename_columns({"sex_min": "sex", "birth_min": "birth"})
 
 
 def print_results(console: Console, folder: Path) -> None:

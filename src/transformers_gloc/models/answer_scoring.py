@@ -6,24 +6,21 @@ import torch
 from transformers import PreTrainedModel
 
 from .modeling_ehr_memory import EhrMemory
+from .record_sharing import POSITIONS_A_PASS, start_reading
 from .response_format import NO, YES, ResponseFormat
-
-#: Records times positions in one forward pass over records with findings removed.
-POSITIONS_A_PASS = 16384
 
 
 def answer_log_odds(
     model: PreTrainedModel, text: ResponseFormat, prefixes: Sequence[list[int]], memory: EhrMemory | None
 ) -> torch.Tensor:
     """`(rows,)`: the mean token log-likelihood of Yes less that of No, after prefixes that end in the answer tag."""
-    device = next(model.parameters()).device
     log_probs: dict[tuple[int, ...], torch.Tensor] = {}
     scores = []
     for word in (text.encode(YES), text.encode(NO)):
         # Answers of one token each, as in most tokenizers, share a pass.
         if (lead := word[:-1]) not in log_probs:
-            inputs = text.pad([[*prefix, *lead] for prefix in prefixes], device)
-            logits = model(**inputs, ehr_memory=memory, logits_to_keep=len(word), use_cache=False).logits
+            inputs = start_reading(model, text, [[*prefix, *lead] for prefix in prefixes], memory)
+            logits = model(**inputs, logits_to_keep=len(word), use_cache=False).logits
             log_probs[lead] = logits.float().log_softmax(-1)
         scores.append(log_probs[lead][:, range(len(word)), word].mean(-1))
     return scores[0] - scores[1]

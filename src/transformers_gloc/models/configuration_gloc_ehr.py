@@ -7,7 +7,8 @@ from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig, Qwen3Config
 from transformers.pipelines import PIPELINE_REGISTRY
 
-FORMAT_VERSION = 1
+from .checked_loading import FORMAT_VERSION, require_known_format
+
 PIPELINE_TASK = "ehr-question-answering"
 REMOTE_CODE = {
     "auto_map": {
@@ -47,10 +48,12 @@ class GlocEhrConfig(Qwen3Config):
             and the local route starts as a copier of them. The paper has none.
         global_layers, local_layers: Blocks, counted from 0, after which each route cross-attends. By default they
             lie at the paper's fractions of the depth. An empty list removes the route.
+        use_pointer: The token after the global memory also carries the test that the question names.
         gate_init: Starting logit of every cross-attention gate.
         selector_temperature: Temperature of the softmax that weighs positions in soft selection.
         trained_on, trained_at: The name of the source that trained the checkpoint, and a digest that recognises it.
         data_terms: Whether that source is "simulated", "open", "credentialed" or of "unknown" terms.
+        data_origins: The title, terms and credit of that source, then of any that it was adapted to.
         description_backbone: The pretrained model that embedded the descriptions. With None, it was trained from
             scratch, and lies in the checkpoint's `description_backbone` folder.
     """
@@ -89,6 +92,7 @@ class GlocEhrConfig(Qwen3Config):
     local_text_tokens: int = 0
     global_layers: list[int] | None = None
     local_layers: list[int] | None = None
+    use_pointer: bool = False
     gate_init: float = -2.0
     selector_temperature: float = 1.0
 
@@ -96,14 +100,11 @@ class GlocEhrConfig(Qwen3Config):
     trained_on: str | None = None
     trained_at: str | None = None
     data_terms: str = "unknown"
+    data_origins: list[dict[str, str]] | None = None
     description_backbone: str | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
-        if self.format_version > FORMAT_VERSION:
-            raise ValueError(
-                f"This checkpoint has format version {self.format_version}, and this code reads up to "
-                f"{FORMAT_VERSION}. Upgrade transformers_gloc."
-            )
+        require_known_format(self.format_version)
         if self.global_layers is None:
             self.global_layers = self._at_paper_fractions(PAPER_GLOBAL_LAYERS)
         if self.local_layers is None:

@@ -1,6 +1,6 @@
 """Events as the encoder's positions: one for each event, or one for each concept and stay."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ class Positions:
         inputs: The arrays that `EhrEncoder.embed` takes, without the axis of records.
         rows, starts, stops: Position `p` stands for the record's rows `rows[starts[p] : stops[p]]`.
         stays: Each position's stay, the latest being 0.
+        asked: The position of the test that the question names, or -1.
     """
 
     inputs: dict[str, np.ndarray]
@@ -31,6 +32,7 @@ class Positions:
     starts: np.ndarray
     stops: np.ndarray
     stays: np.ndarray
+    asked: int = -1
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -46,6 +48,11 @@ class Positions:
             if vocabulary.is_citable[token]:
                 found.setdefault(vocabulary.findings[token] + (EARLIER if stay else ""), []).append(position)
         return found
+
+    def asking_about(self, test: str | None, vocabulary: EhrVocabulary) -> "Positions":
+        """The same record, pointing at the latest position of `test` if it has one."""
+        found = np.flatnonzero(np.isin(self.inputs["ehr_concept_ids"], vocabulary.tests[test])) if test else ()
+        return replace(self, asked=int(found[0])) if len(found) else self
 
     def record_rows(self, positions: list[int]) -> list[int]:
         return sorted(row for p in positions for row in self.rows[self.starts[p] : self.stops[p]].tolist())
@@ -125,4 +132,6 @@ def pad_positions(batch: list[Positions], device: torch.device | str = "cpu") ->
     for name, example in batch[0].inputs.items():
         padded[name] = np.zeros(mask.shape + example.shape[1:], example.dtype)
         padded[name][mask] = np.concatenate([positions.inputs[name] for positions in batch])
+    if any(positions.asked >= 0 for positions in batch):
+        padded["ehr_asked_positions"] = np.array([positions.asked for positions in batch])
     return {name: torch.from_numpy(array).to(device) for name, array in padded.items()}

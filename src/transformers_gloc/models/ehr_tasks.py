@@ -12,7 +12,7 @@ MIN_KNOWN_SHARE = 0.5
 
 @dataclass
 class TaskSpec:
-    """One trained task.
+    """One trained task, or a question that is none.
 
     Attributes:
         anchor, hours: It is asked `hours` after the "admission" or the "discharge". A user's own labels have no anchor.
@@ -21,6 +21,7 @@ class TaskSpec:
         platt: For each answer mode, the slope and intercept that turn the model's log-odds into calibrated ones.
         is_calibrated: Whether those were fitted on enough tuning cases of each class.
         site: A digest that recognises the source of those cases, and from which no patient can be read.
+        test: The test that a question from a template asks about.
     """
 
     question: str
@@ -31,6 +32,7 @@ class TaskSpec:
     platt: dict[str, list[float]] = field(default_factory=dict)
     is_calibrated: bool = False
     site: str | None = None
+    test: str | None = None
 
     def probability(self, log_odds: float, mode: str) -> float:
         slope, intercept = self.platt.get(mode, (1.0, 0.0))
@@ -47,5 +49,8 @@ class TaskSpec:
 
     def is_asked_by(self, question: str) -> bool:
         """Whether `question` is this one, but for letter case, spacing and punctuation that carries no meaning."""
-        words = r"\d+(?:\.\d+)?|\w+|[<>=+%]"
-        return re.findall(words, question.casefold()) == re.findall(words, self.question.casefold())
+        return words_of(question) == words_of(self.question)
+
+
+def words_of(text: str) -> list[str]:
+    return re.findall(r"\d+(?:\.\d+)?|\w+|[<>=+%#]", text.casefold())

@@ -4,6 +4,7 @@ import json
 import os
 from collections import defaultdict
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -103,6 +104,14 @@ class EhrVocabulary:
 
     def __len__(self) -> int:
         return len(self.findings)
+
+    @cached_property
+    def tests(self) -> dict[str, list[int]]:
+        """The measurements that have levels, by name, each with its concepts: one for each code and unit."""
+        tests = defaultdict(list)
+        for concept in np.flatnonzero(self.is_numeric & (self.type_ids == EVENT_TYPES.index("measurement"))).tolist():
+            tests[self.findings[concept]].append(concept)
+        return dict(tests)
 
     def read_as(self, code: str) -> str:
         """The code that stands for `code`: its alias or, if it is unknown, its nearest known ancestor."""

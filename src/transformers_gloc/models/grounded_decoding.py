@@ -7,6 +7,7 @@ import torch
 from transformers import DynamicCache, LogitsProcessorList, PreTrainedModel
 
 from .modeling_ehr_memory import EhrMemory
+from .record_sharing import start_reading
 from .response_format import (
     ANSWER_OPEN,
     EVIDENCE_OPEN,
@@ -97,13 +98,14 @@ def write_chains(
         for row, chain in enumerate(chains)
     ]
     active = [(chain, grammar, next(grammar)) for chain, grammar in zip(chains, grammars, strict=True)]
-    input_ids, mask = text.pad(prompts, model.device).values()
-    cache = DynamicCache(config=model.config)
+    inputs = {"cache": DynamicCache(config=model.config)} | start_reading(model, text, prompts, memory)
+    cache, mask, memory = inputs["cache"], inputs["attention_mask"], inputs["ehr_memory"]
+    inputs.setdefault("position_ids", (mask.cumsum(1) - 1).clamp(min=0))
     while active:
-        output = model(input_ids, mask, cache=cache, use_cache=True, ehr_memory=memory, logits_to_keep=1)
+        output = model(**inputs, use_cache=True, logits_to_keep=1)
         scores = _restrict(output.logits[:, -1].float(), [allowed for _, _, allowed in active])
         scores[:, model.config.ehr_token_id] = -torch.inf
-        tokens = scores.argmax(-1) if sampler is None else sampler(input_ids, scores).softmax(-1).multinomial(1)[:, 0]
+        tokens = scores.argmax(-1) if sampler is None else sampler(None, scores).softmax(-1).multinomial(1)[:, 0]
         going = {}
         for row, ((chain, grammar, _), token) in enumerate(zip(active, tokens.tolist(), strict=True)):
             chain.ids.append(token)
@@ -116,7 +118,9 @@ def write_chains(
             cache.batch_select_indices(rows)
             tokens, mask, memory = tokens[rows], mask[rows], memory[rows]
         active = list(going.values())
-        input_ids, mask = tokens[:, None], torch.nn.functional.pad(mask, (0, 1), value=1)
+        position_ids, mask = mask.sum(1, keepdim=True), torch.nn.functional.pad(mask, (0, 1), value=1)
+        inputs = {"input_ids": tokens[:, None], "attention_mask": mask, "position_ids": position_ids}
+        inputs |= {"cache": cache, "ehr_memory": memory}
     return chains
 
 

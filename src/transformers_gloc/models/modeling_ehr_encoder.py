@@ -11,6 +11,18 @@ RANK_PIECES = 4
 GRAPH_LAYERS = 2
 
 
+def normal_scores(ranks: torch.Tensor) -> torch.Tensor:
+    """Ranks from -1 to 1 on a normal scale, which spreads out the extremes. The outer fifths pass ±1."""
+    return (0.984 * ranks.float()).erfinv() * 1.77
+
+
+def rank_pieces(ranks: torch.Tensor) -> torch.Tensor:
+    """`(..., RANK_PIECES, statistics)`: linear pieces for far below the median, below, above and far above."""
+    scores = normal_scores(ranks)
+    inner = scores.clamp(-1, 1)
+    return torch.stack([inner - scores, -inner, inner, scores - inner], dim=-2).clamp(min=0)
+
+
 class EhrValueEmbedding(nn.Module):
     """Embeds a pooled position's ranks: a table a concept, shared by its statistics, times a gate a statistic."""
 
@@ -22,9 +34,7 @@ class EhrValueEmbedding(nn.Module):
         self.shared = nn.Linear(RANK_PIECES * config.ehr_num_statistics, config.ehr_hidden_size, bias=False)
 
     def forward(self, concept_ids: torch.Tensor, ranks: torch.Tensor) -> torch.Tensor:
-        # One linear piece for each quarter of the ranks, all zero at the median.
-        doubled = 2 * ranks.to(self.gates.dtype)
-        pieces = torch.stack([-doubled - 1, -doubled, doubled, doubled - 1], dim=-2).clamp(0, 1)
+        pieces = rank_pieces(ranks).to(self.gates.dtype)
         tables = self.tables(concept_ids).unflatten(-1, (RANK_PIECES, -1))
         return self.projection((tables * (pieces @ self.gates)).sum(-2)) + self.shared(pieces.flatten(-2))
 

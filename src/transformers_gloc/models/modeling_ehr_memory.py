@@ -6,7 +6,11 @@ import torch
 from torch import nn
 
 from .configuration_gloc_ehr import GlocEhrConfig
+from .modeling_ehr_encoder import RANK_PIECES, rank_pieces
 from .modeling_ehr_layers import EhrAttention, EhrBlock, KeyValues
+
+#: The pointer leans on a test's ranks, and less on its encoded state, which tells one test from another.
+STATE_WEIGHT = 0.25
 
 
 @dataclass(eq=False)
@@ -19,6 +23,8 @@ class EhrMemory:
         local_mask: `(records, slots)`, false at an empty slot.
         local_positions: `(records, slots)`, the position that fills each slot.
         selector_logits: `(records, positions)`.
+        record_ids: `(records,)`, equal for copies of one record.
+        asked_states: `(records, hidden_size)`, the test that the question names, and zero where it names none.
         key_values: Each cross-attention's keys and values, kept while no gradient is needed.
     """
 
@@ -27,6 +33,8 @@ class EhrMemory:
     local_mask: torch.Tensor
     local_positions: torch.Tensor
     selector_logits: torch.Tensor
+    record_ids: torch.Tensor
+    asked_states: torch.Tensor
     key_values: dict[nn.Module, KeyValues] = field(default_factory=dict)
 
     def __getitem__(self, records: torch.Tensor | list[int] | slice) -> "EhrMemory":
@@ -69,6 +77,27 @@ class EhrResampler(nn.Module):
         for layer in self.layers:
             latents = layer(latents, mask, source=ehr_states)
         return self.norm(latents)
+
+
+class EhrPointer(nn.Module):
+    """Hands the backbone the position of a test that the question names, which the selector may not have kept.
+
+    It reads the ranks in the same way for every test, so what is learned from some tests holds for the others.
+    """
+
+    def __init__(self, config: GlocEhrConfig):
+        super().__init__()
+        width = config.hidden_size
+        self.state = nn.Linear(config.ehr_hidden_size, width)
+        statistics = RANK_PIECES * config.ehr_num_statistics
+        self.values = nn.Linear(statistics, width, bias=False) if statistics else None
+        self.output = nn.Sequential(nn.GELU(), nn.Linear(width, width), nn.LayerNorm(width))
+
+    def forward(self, states: torch.Tensor, ranks: torch.Tensor | None) -> torch.Tensor:
+        hidden_states = self.state(states) * STATE_WEIGHT
+        if self.values is not None and ranks is not None:
+            hidden_states = hidden_states + self.values(rank_pieces(ranks).flatten(-2).to(self.values.weight.dtype))
+        return self.output(hidden_states)
 
 
 class EhrSelector(nn.Module):

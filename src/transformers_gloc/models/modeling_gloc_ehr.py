@@ -22,10 +22,11 @@ from transformers.models.qwen3.modeling_qwen3 import (
     Qwen3RotaryEmbedding,
 )
 
+from .checked_loading import CheckedModel
 from .configuration_gloc_ehr import GlocEhrConfig
 from .modeling_code_graph import GraphAttention
 from .modeling_ehr_encoder import EhrEncoder, EhrValueEmbedding
-from .modeling_ehr_memory import EhrMemory, EhrResampler, EhrSelector, GatedCrossAttention, Selection
+from .modeling_ehr_memory import EhrMemory, EhrPointer, EhrResampler, EhrSelector, GatedCrossAttention, Selection
 from .pipeline_gloc_ehr import EhrQuestionAnsweringPipeline
 from .upload_guard import GuardedUpload
 
@@ -58,7 +59,7 @@ class GlocEhrDecoderLayer(Qwen3DecoderLayer):
         return hidden_states
 
 
-class GlocEhrPreTrainedModel(GuardedUpload, Qwen3PreTrainedModel):
+class GlocEhrPreTrainedModel(GuardedUpload, CheckedModel, Qwen3PreTrainedModel):
     config: GlocEhrConfig
     config_class = GlocEhrConfig
     _no_split_modules = ["GlocEhrDecoderLayer", "EhrEncoder", "EhrResampler", "EhrSelector"]
@@ -109,6 +110,7 @@ class GlocEhrModel(GlocEhrPreTrainedModel, Qwen3Model):
         self.ehr_encoder = EhrEncoder(config)
         self.resampler = EhrResampler(config)
         self.selector = EhrSelector(config)
+        self.pointer = EhrPointer(config) if config.use_pointer else None
         self.post_init()
 
     def encode_records(
@@ -116,19 +118,27 @@ class GlocEhrModel(GlocEhrPreTrainedModel, Qwen3Model):
         selection: Selection | None = None,
         /,
         ehr_record_ids: torch.Tensor | None = None,
+        ehr_asked_positions: torch.Tensor | None = None,
         ehr_states: torch.Tensor | None = None,
         **ehr_inputs: torch.Tensor,
     ) -> EhrMemory:
         """Both memories of a batch of records, from the processor's `ehr_*` tensors.
 
         With `ehr_record_ids`, the record of each row, rows that share a record share the work of encoding it.
+        `ehr_asked_positions` is each row's position of the test that its question names, or -1.
         `ehr_states` is the encoder's output for these records, where the caller has it already.
         """
         mask = ehr_inputs["ehr_attention_mask"]
         states = self.ehr_encoder(**ehr_inputs) if ehr_states is None else ehr_states
         local = self.selector(states, mask, ehr_inputs["ehr_input_ids"], self.embed_tokens, selection or Selection())
-        memory = EhrMemory(self.resampler(states, mask), *local)
-        return memory if ehr_record_ids is None else memory[ehr_record_ids]
+        latents, record_ids = self.resampler(states, mask), torch.arange(len(mask), device=mask.device)
+        memory = EhrMemory(latents, *local, record_ids, torch.zeros_like(latents[:, 0]))
+        memory = memory if ehr_record_ids is None else memory[ehr_record_ids]
+        if ehr_asked_positions is not None and self.pointer is not None:
+            at, ranks = (memory.record_ids, ehr_asked_positions), ehr_inputs.get("ehr_values")
+            asked = self.pointer(states[at], None if ranks is None else ranks[at])
+            memory.asked_states = asked * (mask[at] * (ehr_asked_positions >= 0))[:, None].to(asked.dtype)
+        return memory
 
     @contextmanager
     def without_routes(self, *routes: str) -> Iterator[None]:
@@ -163,7 +173,7 @@ class GlocEhrModel(GlocEhrPreTrainedModel, Qwen3Model):
         is_start = cache is None or cache.get_seq_length() == 0
         placeholders = None if input_ids is None else input_ids == self.config.ehr_token_id
         if (is_start and ehr_memory is not None) or (placeholders is not None and placeholders.any()):
-            inputs_embeds = self._insert_memory(input_ids, placeholders, ehr_memory)
+            inputs_embeds = self.embed_prompts(input_ids, ehr_memory)
             if cache is None and (self.config.use_cache if use_cache is None else use_cache) and not self.training:
                 cache = DynamicCache(config=self.config)
             blocks = torch.where(placeholders, 0, -1)  # type: ignore[arg-type]
@@ -180,9 +190,9 @@ class GlocEhrModel(GlocEhrPreTrainedModel, Qwen3Model):
             **kwargs,
         )
 
-    def _insert_memory(
-        self, input_ids: torch.Tensor | None, placeholders: torch.Tensor | None, memory: EhrMemory | None
-    ) -> torch.Tensor:
+    def embed_prompts(self, input_ids: torch.Tensor | None, memory: EhrMemory | None) -> torch.Tensor:
+        """The tokens' embeddings, with the global memory in the place of the placeholders."""
+        placeholders = None if input_ids is None else input_ids == self.config.ehr_token_id
         if memory is None:
             raise ValueError("The prompt holds the <EMR> placeholder, but no record came with it.")
         records, size, _ = memory.global_states.shape
@@ -190,8 +200,12 @@ class GlocEhrModel(GlocEhrPreTrainedModel, Qwen3Model):
             raise ValueError(f"With a record, each row of `input_ids` needs {size} <EMR> tokens, in one forward pass.")
         if len(placeholders) % records:
             raise ValueError(f"{len(placeholders)} prompts cannot be shared evenly among {records} records.")
-        embeddings = self.embed_tokens(input_ids)
-        states = memory.global_states.repeat_interleave(len(placeholders) // records, dim=0)
+        embeddings, copies = self.embed_tokens(input_ids), len(placeholders) // records
+        if self.pointer is not None:
+            follows_memory = nn.functional.pad(placeholders[:, :-1] & ~placeholders[:, 1:], (1, 0))
+            asked = memory.asked_states.repeat_interleave(copies, dim=0).to(embeddings.dtype)
+            embeddings = embeddings + follows_memory[..., None] * asked[:, None]
+        states = memory.global_states.repeat_interleave(copies, dim=0)
         return embeddings.masked_scatter(placeholders[..., None], states.to(embeddings.dtype))
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -18,8 +18,9 @@ from .ehr_records import RecordError
 from .ehr_tasks import TaskSpec
 from .evidence_matching import MentionChecker, match_bullets
 from .grounded_decoding import Chain, write_chains
+from .record_sharing import encode_once
 from .response_format import NO, YES
-from .upload_guard import GuardedUpload
+from .upload_guard import GuardedUpload, require_open
 
 CASE_FIELDS = ("record", "task", "question", "prediction_time")
 BATCH_SIZE = 64
@@ -55,6 +56,7 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
     ask = pipeline("ehr-question-answering", model=path, trust_remote_code=True)
     ask(record=record, task="mortality", prediction_time="2024-03-02 08:00")
     ask([{"record": first}, {"record": second}], task="mortality", explain=False)
+    ask([{"task": "mortality"}, {"question": "Will lactate be high in the next 6 hours?"}], record=record)
     ```
 
     Options, for a call or for `pipeline`:
@@ -73,7 +75,7 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
         """One case's answer, a list of answers for a list of cases, or a stream of them for any other iterable.
 
         A case is a dict of `record`, `task` or `question`, and `prediction_time`. Given as keywords, these hold for
-        every case.
+        every case. In a list, the cases that follow one another with the same record and time share its reading.
         """
         shared = {name: kwargs.pop(name) for name in CASE_FIELDS if name in kwargs}
         if hasattr(cases, "columns") or (
@@ -88,9 +90,21 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
         return list(answers) if isinstance(cases, (list, tuple)) else answers
 
     def _stream(self, cases: Iterable[Any], shared: dict, size: int, options: dict) -> Iterator[dict[str, Any]]:
-        queries = (self.preprocess(case, **shared) for case in cases)
+        queries = self._queries(cases, shared)
         while batch := list(islice(queries, size)):
             yield from map(self.postprocess, self.forward(batch, **options))
+
+    def _queries(self, cases: Iterable[Any], shared: dict) -> Iterator[Query]:
+        # A generator may change a record in place between two cases, so only a list's are known to be the same.
+        is_list, before, query = isinstance(cases, (list, tuple)), {}, None
+        for case in (_whole_case(case, shared) for case in cases):
+            is_same = is_list and case["record"] is before.get("record")
+            if query and is_same and str(case.get("prediction_time")) == str(before.get("prediction_time")):
+                query = self._asking(case, query.cut, replace(query.positions, asked=-1), query.findings)
+            else:
+                query = self.preprocess(case)
+            before = case
+            yield query
 
     def forward(self, queries: list[Query], **options: Any) -> list[Reply]:
         with self.device_placement(), torch.inference_mode():
@@ -102,13 +116,14 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
         return {}, kwargs, {}
 
     def preprocess(self, case: Any, **shared: Any) -> Query:
-        if not isinstance(case, Mapping) or set(case) - set(CASE_FIELDS) or "record" not in {**shared, **case}:
-            raise RecordError(f"Pass a record as `record=...`, or cases as dicts of {', '.join(CASE_FIELDS)}.")
-        case = {**shared, **case}
-        task = self.processor.find_task(case.get("task"), case.get("question"))
+        case = _whole_case(case, shared)
         cut = self.processor.cut(case["record"], case.get("prediction_time"))
         positions = self.processor.positions(cut.events)
-        findings = positions.findings(self.processor.vocabulary)
+        return self._asking(case, cut, positions, positions.findings(self.processor.vocabulary))
+
+    def _asking(self, case: dict[str, Any], cut: Cut, positions: Positions, findings: dict[str, list[int]]) -> Query:
+        task = self.processor.find_task(case.get("task"), case.get("question"))
+        positions = positions.asking_about(task.test, self.processor.vocabulary)
         return Query(task, self.processor.format.prompt(task.question), positions, findings, cut)
 
     def _forward(
@@ -121,8 +136,7 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
         max_chain_tokens: int | None = None,
     ) -> list[Reply]:
         model, text, prompts = self.model, self.processor.format, [query.prompt for query in queries]
-        ehr_inputs = pad_positions([query.positions for query in queries], model.device)
-        memory = model.base_model.encode_records(**ehr_inputs)
+        memory = encode_once(model, [query.positions for query in queries])
         if not explain:
             log_odds = answer_log_odds(model, text, [prompt + text.chain() for prompt in prompts], memory)
             return [Reply(query, value) for query, value in zip(queries, log_odds.tolist(), strict=True)]
@@ -139,6 +153,7 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
             for query, value, chain in zip(queries, log_odds.tolist(), chains, strict=True)
         ]
         if effects:
+            ehr_inputs = pad_positions([query.positions for query in queries], model.device)
             without = log_odds_without(model, text, prompts, ehr_inputs, [[[], *reply.cited] for reply in replies])
             for reply, values in zip(replies, without, strict=True):
                 reply.without = values
@@ -180,8 +195,17 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
 
     def save_pretrained(self, save_directory: str | os.PathLike, **kwargs: Any) -> None:
         """Save the model and the processor, which the parent leaves out."""
+        if kwargs.get("push_to_hub"):
+            require_open(self)
         self.model.save_pretrained(save_directory, **kwargs)
-        self.processor.save_pretrained(save_directory)
+        upload = {name: kwargs[name] for name in ("push_to_hub", "repo_id", "token") if name in kwargs}
+        self.processor.save_pretrained(save_directory, **upload)
+
+
+def _whole_case(case: Any, shared: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(case, Mapping) or set(case) - set(CASE_FIELDS) or "record" not in {**shared, **case}:
+        raise RecordError(f"Pass a record as `record=...`, or cases as dicts of {', '.join(CASE_FIELDS)}.")
+    return {**shared, **case}
 
 
 def split_sentences(text: str) -> list[str]:

@@ -1,5 +1,6 @@
 """The processor: a question and a record, up to a time, as the model's tensors."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -9,18 +10,18 @@ import torch
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.utils import cached_file
 
+from .checked_loading import HUB_OPTIONS, CheckedProcessor
 from .ehr_events import Cut, Events, cut_record
 from .ehr_positions import Positions, make_positions, pad_positions
+from .ehr_questions import DIRECTIONS, fill_template, find_test, fit_template
 from .ehr_records import RecordError
 from .ehr_tasks import TaskSpec
 from .ehr_vocabulary import EVENT_TYPES, STATISTICS, VOCABULARY_FILE, EhrVocabulary
 from .response_format import PLACEHOLDER, ResponseFormat
 from .upload_guard import GuardedUpload
 
-HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
-
-class GlocEhrProcessor(GuardedUpload, ProcessorMixin):
+class GlocEhrProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
     """Turns records into positions, each pointing back at its events, and questions into prompts.
 
     Args:
@@ -30,6 +31,8 @@ class GlocEhrProcessor(GuardedUpload, ProcessorMixin):
         max_positions: The static facts and the latest positions are kept, this many in all.
         current_stay_only: Read nothing from before the latest admission but the static facts.
         tasks: The trained tasks by name.
+        templates: The trained wordings of a question about a test's next values, with their slots.
+        horizons, template_prevalence: The hours that those questions looked ahead, and the share answered Yes.
         open_questions: Whether the backbone was pretrained, and so can read a question that it never trained on.
         data_terms: As in `GlocEhrConfig`. The vocabulary too is learned from patients.
     """
@@ -43,6 +46,9 @@ class GlocEhrProcessor(GuardedUpload, ProcessorMixin):
         max_positions: int = 2048,
         current_stay_only: bool = False,
         tasks: dict[str, TaskSpec | dict[str, Any]] | None = None,
+        templates: Sequence[str] = (),
+        horizons: Sequence[float] = (),
+        template_prevalence: float = 0.5,
         open_questions: bool = True,
         data_terms: str = "unknown",
     ):
@@ -58,6 +64,7 @@ class GlocEhrProcessor(GuardedUpload, ProcessorMixin):
         self.tasks = {
             name: TaskSpec(**task) if isinstance(task, dict) else task for name, task in (tasks or {}).items()
         }
+        self.templates, self.horizons, self.template_prevalence = list(templates), list(horizons), template_prevalence
         self.open_questions = open_questions
         self.data_terms = data_terms
         self.format = ResponseFormat(tokenizer, global_memory_size)
@@ -80,7 +87,8 @@ class GlocEhrProcessor(GuardedUpload, ProcessorMixin):
         if return_tensors != "pt" or not padding:
             raise ValueError("The processor returns padded torch tensors only.")
         questions = [text] if isinstance(text, str) else text
-        batch = self.format.pad([self.format.prompt(question, records is not None) for question in questions])
+        tasks = [self._trained(None, question) or TaskSpec(question) for question in questions]
+        batch = self.format.pad([self.format.prompt(task.question, records is not None) for task in tasks])
         if records is not None:
             is_single = isinstance(prediction_time, str) or not hasattr(prediction_time, "__len__")
             times = [prediction_time] * len(records) if is_single else prediction_time
@@ -90,7 +98,8 @@ class GlocEhrProcessor(GuardedUpload, ProcessorMixin):
                     "`records` is a list with one record for each question."
                 )
             cuts = [self.cut(record, time) for record, time in zip(records, times, strict=True)]
-            batch |= pad_positions([self.positions(cut.events) for cut in cuts])
+            pairs = zip(cuts, tasks, strict=True)
+            batch |= pad_positions([self.positions(c.events).asking_about(t.test, self.vocabulary) for c, t in pairs])
         return BatchFeature(batch)
 
     def cut(self, record: Any, prediction_time: Any = None) -> Cut:
@@ -105,16 +114,39 @@ class GlocEhrProcessor(GuardedUpload, ProcessorMixin):
         return make_positions(events, self.vocabulary, self.pool_events, self.max_positions)
 
     def find_task(self, task: str | None, question: str | None) -> TaskSpec:
-        """The trained task of that name or question, or an uncalibrated one where the backbone can read it."""
+        """The trained task of that name or question or, uncalibrated, one that the model can read."""
         if (task is None) == (question is None):
             raise RecordError("Give either a task or a question.")
-        for name, spec in self.tasks.items():
-            if name == task or (question is not None and spec.is_asked_by(question)):
-                return spec
+        if spec := self._trained(task, question):
+            return spec
         if question and question.strip() and self.open_questions:
             return TaskSpec(question)
         known = "".join(f"\n  {name}: {spec.question}" for name, spec in self.tasks.items())
+        if self.templates:
+            known += "".join(f"\n  {template}" for template in self.templates)
+            hours, tests = (f"{horizon:g}" for horizon in self.horizons), list(self.vocabulary.tests)
+            known += f"\nThe direction is {' or '.join(DIRECTIONS)}, and the horizon one of {', '.join(hours)}. "
+            known += f"The test is one of {len(tests):,} in `processor.vocabulary.tests`, such as {tests[0]}."
         raise RecordError(f"This model was not trained on {task or question!r}. Its tasks and questions are:{known}")
+
+    def _trained(self, task: str | None, question: str | None) -> TaskSpec | None:
+        """A task, or a template filled in, worded as in training."""
+        if task is not None or question is None:
+            return self.tasks.get(str(task))
+        if spec := next((spec for spec in self.tasks.values() if spec.is_asked_by(question)), None):
+            return spec
+        if not (fit := self._fit_template(question)):
+            return None
+        template, test, direction, horizon = fit
+        prevalence = self.template_prevalence
+        platt = dict.fromkeys(("direct", "reasoning"), [1, math.log(prevalence / (1 - prevalence))])
+        return TaskSpec(fill_template(template, test, direction, horizon), threshold=prevalence, platt=platt, test=test)
+
+    def _fit_template(self, question: str) -> tuple[str, str, str, float] | None:
+        if not (fit := fit_template(question, self.templates)) or not (fit[3] in self.horizons or self.open_questions):
+            return None
+        test = find_test(fit[1], self.vocabulary.tests)
+        return (fit[0], test, *fit[2:]) if test else None
 
     def model_settings(self) -> dict[str, int]:
         """The fields of `GlocEhrConfig` that must agree with this processor."""
@@ -134,10 +166,16 @@ class GlocEhrProcessor(GuardedUpload, ProcessorMixin):
 
     def to_dict(self) -> dict[str, Any]:
         """`processor_config.json`. The vocabulary has a file of its own."""
-        names = ("global_memory_size", "pool_events", "max_positions", "current_stay_only", "open_questions")
+        names: tuple[str, ...] = (
+            "global_memory_size",
+            "pool_events",
+            "max_positions",
+            "current_stay_only",
+            "open_questions",
+        )
+        names += ("templates", "horizons", "template_prevalence", "data_terms")
         return {
             **{name: getattr(self, name) for name in names},
-            "data_terms": self.data_terms,
             "tasks": {name: asdict(task) for name, task in self.tasks.items()},
             "processor_class": type(self).__name__,
             "auto_map": {"AutoProcessor": "processing_gloc_ehr.GlocEhrProcessor"},

@@ -1,5 +1,6 @@
 """Stage `backbone`: fetch a pretrained language model, or train a small Qwen3 and its tokenizer on the spot."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..models.response_format import NO, PLACEHOLDER, TAGS, YES, ResponseFormat,
 from .hospital_course import CONCEPT_PROMPT, COURSE_PROMPT, compose_course
 from .loop import fit, make_arguments
 from .loop_trainer import LoopTrainer
+from .questions import fixed_phrases
 from .sampling import Examples, count_steps, draw, examples_a_step
 from .teachers.attribution import PHRASES, word_reasoning
 from .workspace import Workspace
@@ -34,10 +36,11 @@ def build_backbone(workspace: Workspace, folder: Path) -> None:
         raise InputError("backbone.hidden_size must be a multiple of twice backbone.num_heads.")
     descriptions, courses, responses = _corpus(workspace)
     questions = [COURSE_PROMPT, CONCEPT_PROMPT, *(task.question for task in workspace.dataset.tasks.values())]
+    phrases = fixed_phrases(workspace.recipe.questions.templates) if workspace.store.questions("train") else []
     # A phrase becomes one token only if it recurs, so a rare word of a note stays in pieces. Ours are repeated.
     recurring = workspace.recipe.vocabulary.min_patients
     tokenizer = on_main(train_tokenizer)(
-        [*descriptions, *questions, YES, NO] * recurring + courses, settings.vocab_size, recurring
+        [*descriptions, *questions, YES, NO] * recurring + courses, settings.vocab_size, recurring, phrases
     )
     text = ResponseFormat(tokenizer, 0)
     rows = [[*text.encode(line)[:MAX_TOKENS], tokenizer.eos_token_id] for line in descriptions + courses]
@@ -70,7 +73,9 @@ def build_backbone(workspace: Workspace, folder: Path) -> None:
     on_main(tokenizer.save_pretrained)(folder)
 
 
-def train_tokenizer(texts: list[str], vocab_size: int, min_frequency: int = 2) -> PreTrainedTokenizerFast:
+def train_tokenizer(
+    texts: list[str], vocab_size: int, min_frequency: int = 2, phrases: Sequence[str] = ()
+) -> PreTrainedTokenizerFast:
     """A byte-level BPE that may merge a whole clause, so that a finding is two tokens: its name and its qualifier."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
@@ -89,7 +94,7 @@ def train_tokenizer(texts: list[str], vocab_size: int, min_frequency: int = 2) -
         show_progress=False,
     )
     tokenizer.train_from_iterator(texts, trainer)
-    tokenizer.add_tokens([*TAGS, *PHRASES, EARLIER])
+    tokenizer.add_tokens([*TAGS, *PHRASES, EARLIER, *phrases])
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=PAD, eos_token=END)
 
 

@@ -13,11 +13,12 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from transformers import EvalPrediction, TrainingArguments
 
 from ..models.ehr_positions import pad_positions
-from .case_store import Case
+from .case_store import Case, prevalence
 from .loop import fit, make_arguments
 from .loop_trainer import LoopTrainer
+from .questions import QUESTIONS_TASK
 from .sampling import Examples, count_steps
-from .settings import Direct, Warmup
+from .settings import LabelLoop
 from .workspace import Workspace
 
 #: The `(cases,)` log-odds that a model gives, from task ids and the `ehr_*` tensors. It must use the model
@@ -57,39 +58,44 @@ def macro_auroc(prediction: EvalPrediction) -> dict[str, float]:
     return {"auroc": float(np.mean(scores))}
 
 
-def prevalence(cases: list[Case]) -> float:
-    return sum(bool(case.label) for case in cases) / len(cases)
-
-
 def train_on_labels(
     workspace: Workspace,
     model: nn.Module,
     log_odds: LogOdds,
-    settings: Direct | Warmup,
+    settings: LabelLoop,
     folder: Path,
     description: str,
     only_task: str | None = None,
     soften: Callable | None = None,
+    reads_questions: bool = False,
+    seed: int | None = None,
 ) -> None:
-    store, tasks, seed = workspace.store, list(workspace.dataset.tasks), workspace.recipe.seed
-    cases = store.labelled("train", only_task)
+    """A model that `reads_questions` also gets each case's prompt, and the self-labelling questions as a last task."""
+    store, seed = workspace.store, workspace.recipe.seed if seed is None else seed
+    by_task = {task: store.labelled("train", task) for task in workspace.dataset.tasks}
+    if reads_questions and (questions := store.questions("train")):
+        by_task[QUESTIONS_TASK] = questions
+    tasks, cases = list(by_task), [case for task in by_task if only_task in (None, task) for case in by_task[task]]
     if not (steps := count_steps(settings, len(cases))):
         return
     tuning = []
     for task in [only_task] if only_task else tasks:
-        if len({case.label for case in store.labelled("tuning", task)[:MAX_TUNING_CASES]}) == 2:
-            tuning += store.labelled("tuning", task)[:MAX_TUNING_CASES]
+        sample = store.labelled("tuning", task)[:MAX_TUNING_CASES]
+        if settings.early_stopping and len({case.label for case in sample}) == 2:
+            tuning += sample
 
-    def collate(pairs: list[tuple[Case, int]]) -> dict[str, torch.Tensor]:
+    def collate(pairs: list[tuple[Case, int]]) -> dict[str, Any]:
         return {
+            **({"prompts": [workspace.prompt(case) for case, _ in pairs]} if reads_questions else {}),
             **pad_positions([workspace.positions(case, settings, view) for case, view in pairs]),
             "labels": torch.tensor([case.label for case, _ in pairs], dtype=torch.float32),
             "task_ids": torch.tensor([tasks.index(str(case.task)) for case, _ in pairs]),
         }
 
-    examples = Examples(workspace.schedule(cases, settings, steps), sorted(tuning, key=workspace.length), collate)
+    schedule = workspace.schedule(cases, settings, steps, offset=seed - workspace.recipe.seed)
+    examples = Examples(schedule, sorted(tuning, key=workspace.length), collate)
     arguments = make_arguments(TrainingArguments, settings, folder, steps, seed, "auroc" if tuning else None)
-    priors = torch.tensor([logit(prevalence(store.labelled("train", task))) for task in tasks], dtype=torch.float32)
+    priors = torch.tensor([logit(prevalence(by_task[task])) for task in tasks], dtype=torch.float32)
     trainer = LabelTrainer(
         model, arguments, log_odds=log_odds, priors=priors, soften=soften, **examples.trainer_arguments()
     )

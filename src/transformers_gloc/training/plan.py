@@ -10,6 +10,7 @@ from .baselines import train_baselines
 from .calibration import calibrate_model
 from .descriptions import build_descriptions
 from .direct import train_direct, train_single_tasks
+from .distillation import distil_encoder
 from .encoder import pretrain_encoder
 from .grpo import train_grpo
 from .held_out import evaluate_run
@@ -34,12 +35,13 @@ class Stage:
 def plan(recipe: Recipe) -> dict[str, Stage]:
     teacher_reads = "direct" if recipe.rationales.teacher == "attribution" else "vocabulary"
     return {
-        "vocabulary": Stage(build_vocabulary, ("data",), ("vocabulary",)),
+        "vocabulary": Stage(build_vocabulary, ("data",), ("vocabulary", "questions")),
         "backbone": Stage(build_backbone, ("vocabulary",), ("seed", "backbone")),
         "descriptions": Stage(build_descriptions, ("backbone",), ("descriptions",)),
         "encoder": Stage(pretrain_encoder, ("descriptions",), ("encoder",)),
         "warmup": Stage(warm_up_encoder, ("encoder",), ("warmup",)),
-        "global_alignment": Stage(align_globally, ("warmup",), ("interface", "global_alignment")),
+        "distillation": Stage(distil_encoder, ("warmup",), ("distillation",)),
+        "global_alignment": Stage(align_globally, ("distillation",), ("interface", "global_alignment")),
         "local_alignment": Stage(align_locally, ("global_alignment",), ("local_alignment",)),
         "direct": Stage(train_direct, ("local_alignment",), ("direct",)),
         "single_task": Stage(train_single_tasks, ("local_alignment",), ("single_task", "direct")),

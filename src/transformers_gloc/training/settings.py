@@ -1,8 +1,18 @@
 """A recipe's settings: one section a stage. What a stage's section lacks, that stage does not depend on."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
 
 from ..data import DataSettings
 
@@ -53,6 +63,34 @@ class Vocabulary(Section):
     max_positions: PositiveInt = 2048
 
 
+class Questions(Section):
+    """Questions that label themselves, at about `moments` random times in the training stays. With 0 there are none."""
+
+    moments: NonNegativeInt = 0
+    per_moment: PositiveInt = 4
+    horizons: Annotated[list[PositiveFloat], Field(min_length=1)] = [6, 12, 24]
+    #: Tests with any of these in their names are never asked about, so that they can measure unseen questions.
+    never_about: list[str] = []
+    templates: Annotated[list[str], Field(min_length=1)] = [
+        "Will this patient's {test} be {direction} in the next {horizon} hours?",
+        "Will {test} be {direction} in the next {horizon} hours?",
+        "Will {test} be {direction} within {horizon} hours?",
+        "Will this patient have {direction} {test} in the next {horizon} hours?",
+        "Is this patient's {test} going to be {direction} over the next {horizon} hours?",
+        "In the next {horizon} hours, will {test} be {direction}?",
+        "Over the coming {horizon} hours, is {test} likely to be {direction}?",
+        "Do you expect a {direction} {test} result within {horizon} hours?",
+    ]
+
+    @field_validator("templates")
+    @classmethod
+    def _has_each_slot(cls, templates: list[str]) -> list[str]:
+        for template in templates:
+            if sorted(re.findall(r"{\w*}|[{}]", template)) != ["{direction}", "{horizon}", "{test}"]:
+                raise ValueError(f"{template!r} needs {{test}}, {{direction}} and {{horizon}}, once each")
+        return templates
+
+
 class Backbone(Loop):
     """A pretrained Qwen3 or Llama by `name` or, without one, a Qwen3 and a tokenizer of these sizes trained here."""
 
@@ -70,7 +108,7 @@ class Descriptions(Section):
     shrinkage: NonNegativeFloat = 0.1
 
 
-class Encoder(Loop):
+class Encoder(Loop, Thinning):
     hidden_size: PositiveInt = 768
     num_layers: PositiveInt = 8
     num_heads: PositiveInt = 12
@@ -81,12 +119,29 @@ class Encoder(Loop):
     #: Chance that a masked position with a value still shows its bare concept.
     keep_concept: Share = 0
     contrast_weight: NonNegativeFloat = 0.1
+    #: Weight of a loss on the ranks of a masked position's statistics.
+    value_weight: NonNegativeFloat = 0
     #: Add each code's ancestors to its embedding, through graph attention, where the data has a hierarchy.
     hierarchy: bool = False
 
 
-class Warmup(Loop, Thinning):
+class LabelLoop(Loop, Thinning):
+    #: Keep the checkpoint with the best tuning AUROC, and not the last. On a few hundred cases that choice is noise.
+    early_stopping: bool = True
+
+
+class Warmup(LabelLoop):
     statistic_dropout: Share = 0
+
+
+class Distillation(Loop, Thinning):
+    """The teachers are this many warmed-up `encoders`, and LightGBM with this share of the log-odds."""
+
+    epochs: NonNegativeFloat = 0
+    encoders: PositiveInt = 4
+    lightgbm_share: Share = 0.4
+    #: Share of the student's examples that are a mixture of two records.
+    mixed_share: Share = 0.7
 
 
 class Interface(Section):
@@ -97,6 +152,7 @@ class Interface(Section):
     resampler_num_heads: PositiveInt = 16
     local_memory_size: PositiveInt = 64
     local_text_tokens: NonNegativeInt = 0
+    use_pointer: bool = False
     global_layers: list[int] | None = None
     local_layers: list[int] | None = None
     gate_init: float = -2.0
@@ -120,9 +176,9 @@ class LocalAlignment(Alignment):
     budget_weight: NonNegativeFloat = 0.01
 
 
-class Direct(ModelLoop, Thinning):
+class Direct(ModelLoop, LabelLoop):
     train: list[Part] = ["global_attention", "local_attention"]
-    #: Share of the target that is the warmed-up encoder's own probability, and not the label.
+    #: Share of the target that is the encoder's own probability, and not the label.
     soft_targets: Share = 0
 
 
@@ -261,10 +317,12 @@ class Recipe(Section):
     seed: NonNegativeInt = 0
     data: DataSettings = DataSettings()
     vocabulary: Vocabulary = Vocabulary()
+    questions: Questions = Questions()
     backbone: Backbone = Backbone()
     descriptions: Descriptions = Descriptions()
     encoder: Encoder = Encoder()
     warmup: Warmup = Warmup()
+    distillation: Distillation = Distillation()
     interface: Interface = Interface()
     global_alignment: Alignment = Alignment()
     local_alignment: LocalAlignment = LocalAlignment()

@@ -14,9 +14,10 @@ from ..distributed import on_main
 from ..errors import InputError
 from ..models.ehr_positions import make_positions, pool
 from ..models.ehr_vocabulary import BIRTH, DEATH, DISCHARGE, NUM_QUANTILES, Concept, EhrVocabulary, number_key
-from .case_store import CaseStore, write_case_store
+from .case_store import CaseStore, write_case_store, write_cases
 from .code_trees import add_ancestors
-from .settings import Vocabulary
+from .questions import ask_about
+from .settings import Questions, Vocabulary
 from .workspace import Workspace
 
 LEVEL_CUTS = (0.05, 0.2, 0.8, 0.95)
@@ -29,10 +30,10 @@ SAMPLED_VALUES, SAMPLED_POSITIONS = 500_000, 20_000
 
 @on_main
 def build_vocabulary(workspace: Workspace, folder: Path) -> None:
-    fit_vocabulary(workspace.dataset, workspace.recipe.vocabulary, folder)
+    fit_vocabulary(workspace.dataset, workspace.recipe.vocabulary, workspace.recipe.questions, folder)
 
 
-def fit_vocabulary(dataset: PreparedDataset, settings: Vocabulary, folder: Path) -> None:
+def fit_vocabulary(dataset: PreparedDataset, settings: Vocabulary, questions: Questions, folder: Path) -> None:
     if not dataset.tasks:
         raise InputError("The source has no task with both outcomes, as its audit shows. Add one with --labels.")
     vocabulary = EhrVocabulary(list(_concepts(dataset, settings.min_patients, folder)))
@@ -40,7 +41,7 @@ def fit_vocabulary(dataset: PreparedDataset, settings: Vocabulary, folder: Path)
         vocabulary = add_ancestors(vocabulary, dataset, settings.min_patients, folder / "scratch")
     if not vocabulary.concepts:
         raise InputError(f"No code occurs in {settings.min_patients} training patients, so there is nothing to learn.")
-    store = write_case_store(folder, dataset, vocabulary)
+    store, moments = write_case_store(folder, dataset, vocabulary, questions)
     for task in dataset.tasks:
         if len({case.label for case in store.labelled("train", task)}) < 2:
             raise InputError(f"The training split does not have both outcomes of {task}. More patients are needed.")
@@ -51,6 +52,9 @@ def fit_vocabulary(dataset: PreparedDataset, settings: Vocabulary, folder: Path)
         vocabulary.frequencies[positions.token_ids] += 1
     vocabulary.frequencies /= len(records)
     vocabulary.save(folder)
+    asked = list(ask_about(moments, store, vocabulary, questions))
+    if len({case.label for case in asked if case.split == "train"}) == 2:
+        write_cases(folder, store.cases + asked)
 
 
 def _concepts(dataset: PreparedDataset, min_patients: int, folder: Path) -> Iterator[Concept]:

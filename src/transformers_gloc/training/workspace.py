@@ -1,6 +1,6 @@
 """What a stage is given: the recipe, the run's folders, and what earlier stages left there."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,14 @@ from ..distributed import on_main
 from ..errors import InputError
 from ..evaluation.transfer import copy_description_backbone, site_of
 from ..models import GlocEhrConfig, GlocEhrForCausalLM, GlocEhrProcessor
-from ..models.ehr_events import Events
 from ..models.ehr_positions import Positions, make_positions
 from ..models.ehr_tasks import TaskSpec
 from ..models.ehr_vocabulary import VOCABULARY_FILE, EhrVocabulary
-from .case_store import Case, CaseStore
+from .case_store import Case, CaseStore, prevalence
 from .code_trees import Ancestry, find_ancestry
 from .sampling import by_length, draw, examples_a_step
 from .settings import Loop, Recipe, Thinning
+from .views import thin
 
 
 @dataclass
@@ -54,6 +54,7 @@ class Workspace:
 
     @cached_property
     def processor(self) -> GlocEhrProcessor:
+        questions, settings = self.store.questions("train"), self.recipe.questions
         return GlocEhrProcessor(
             AutoTokenizer.from_pretrained(self.backbone),
             self.vocabulary,
@@ -62,6 +63,9 @@ class Workspace:
             max_positions=self.recipe.vocabulary.max_positions,
             current_stay_only=self.dataset.current_stay_only,
             tasks={name: TaskSpec(task.question, task.anchor, task.hours) for name, task in self.dataset.tasks.items()},
+            templates=settings.templates if questions else (),
+            horizons=settings.horizons if questions else (),
+            template_prevalence=prevalence(questions) if questions else 0.5,
             open_questions=self.recipe.backbone.name is not None,
             data_terms=self.dataset.terms,
         )
@@ -69,6 +73,7 @@ class Workspace:
     def model_settings(self) -> dict[str, Any]:
         """The fields that the recipe and the data add to the backbone's config."""
         encoder, width = self.recipe.encoder, AutoConfig.from_pretrained(self.backbone).hidden_size
+        name = self.recipe.backbone.name
         return {
             **self.processor.model_settings(),
             **self.recipe.interface.model_dump(),
@@ -83,11 +88,13 @@ class Workspace:
             "trained_on": self.dataset.name,
             "trained_at": site_of(self.dataset),
             "data_terms": self.dataset.terms,
-            "description_backbone": self.recipe.backbone.name,
+            "data_origins": [asdict(self.dataset.origin)],
+            # A relative folder could not be told from a Hub name, once the working directory has changed.
+            "description_backbone": str(Path(name).resolve()) if name and Path(name).is_dir() else name,
         }
 
-    def config(self) -> GlocEhrConfig:
-        backbone, settings = AutoConfig.from_pretrained(self.backbone), self.model_settings()
+    def config(self, **changes: Any) -> GlocEhrConfig:
+        backbone, settings = AutoConfig.from_pretrained(self.backbone), self.model_settings() | changes
         try:
             return GlocEhrConfig.from_backbone(backbone, attn_implementation="sdpa", **settings)
         except ValueError as error:
@@ -118,10 +125,10 @@ class Workspace:
 
     def asked(self, split: str) -> list[Case]:
         """The cases that the language model learns to answer."""
-        return self.store.labelled(split)
+        return self.store.labelled(split) + self.store.questions(split)
 
     def question(self, case: Case) -> str:
-        return self.dataset.tasks[str(case.task)].question
+        return case.question or self.dataset.tasks[str(case.task)].question
 
     def prompt(self, case: Case) -> list[int]:
         return self.processor.format.prompt(self.question(case))
@@ -129,15 +136,8 @@ class Workspace:
     def positions(self, case: Case, thinning: Thinning | None = None, seed: int = 0) -> Positions:
         """A case's model input. A `seed` other than 0 picks one random view of it, always the same."""
         events = self.store.events(case.record)
-        if seed and thinning and (thinning.event_dropout or thinning.position_dropout):
+        if seed and thinning:
             events = thin(events, thinning, np.random.default_rng(seed))
         settings = self.recipe.vocabulary
-        return make_positions(events, self.vocabulary, settings.pool_events, settings.max_positions)
-
-
-def thin(events: Events, thinning: Thinning, random: np.random.Generator) -> Events:
-    """Drop events at a random rate, and whole concepts. A static fact is never thinned, though it may be dropped."""
-    is_kept = (random.random(len(events)) >= random.uniform(0, thinning.event_dropout)) | np.isnan(events.hours)
-    concepts, concept_of = np.unique(events.concept, return_inverse=True)
-    is_kept &= (random.random(len(concepts)) >= thinning.position_dropout)[concept_of]
-    return events[is_kept] if is_kept.any() else events
+        positions = make_positions(events, self.vocabulary, settings.pool_events, settings.max_positions)
+        return positions.asking_about(case.test, self.vocabulary)

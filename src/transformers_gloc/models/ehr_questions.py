@@ -1,0 +1,55 @@
+"""Questions about a test's next values: templates with slots for the test, a direction and a horizon in hours."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from .ehr_records import RecordError
+from .ehr_tasks import words_of
+
+DIRECTIONS = ("low", "high")
+SLOTS = {"{test}": r"(?P<test>.+)", "{direction}": f"(?P<direction>{'|'.join(DIRECTIONS)})"}
+SLOTS["{horizon}"] = r"(?P<horizon>\d+(?:\.\d+)?)"
+MAX_LISTED = 12
+
+
+def fill_template(template: str, test: str, direction: str, horizon: float) -> str:
+    return template.format(test=test, direction=direction, horizon=f"{horizon:g}")
+
+
+def fit_template(question: str, templates: Sequence[str]) -> tuple[str, str, str, float] | None:
+    """The template, test, direction and horizon of a question. Of several templates, the one that explains the most.
+
+    >>> fit_template("will the  potassium be HIGH in 6 hours", ["Will {test} be {direction} in {horizon} hours?"])
+    ('Will {test} be {direction} in {horizon} hours?', 'the potassium', 'high', 6.0)
+    """
+    text, fits = " ".join(words_of(question)), []
+    for template in templates:
+        parts = [SLOTS.get(part) or " ".join(map(re.escape, words_of(part))) for part in re.split(r"({\w+})", template)]
+        if found := re.fullmatch(" ".join(filter(None, parts)), text):
+            fits.append((template, found["test"], found["direction"], float(found["horizon"])))
+    return min(fits, key=lambda fit: len(fit[1]), default=None)
+
+
+def tests_called(name: str, tests: Collection[str]) -> list[str]:
+    """The tests that have all the words of `name`.
+
+    >>> tests_called("the platelets", ["Platelet count", "Mean platelet volume", "Sodium"])
+    ['Platelet count', 'Mean platelet volume']
+    """
+    wanted = set(_stems(name))
+    return [test for test in tests if wanted and wanted <= set(_stems(test))]
+
+
+def find_test(name: str, tests: Collection[str]) -> str | None:
+    """The one test that `name` is, or is short for. It is never a guess among several."""
+    found = tests_called(name, tests)
+    found = [test for test in found if _stems(test) == _stems(name)] or found
+    if len(found) > 1:
+        listed = "; ".join(found[:MAX_LISTED]) + ("; ..." if len(found) > MAX_LISTED else "")
+        raise RecordError(f"{name!r} could be any of {len(found)} tests. Give its whole name: {listed}")
+    return found[0] if found else None
+
+
+def _stems(name: str) -> list[str]:
+    words = words_of(name)
+    return [word.removesuffix("s") or word for word in words[words[:1] == ["the"] :]]
