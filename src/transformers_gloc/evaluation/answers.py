@@ -2,8 +2,10 @@
 
 import csv
 import json
+from collections import deque
 from collections.abc import Iterator
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ..data import PreparedDataset, Task
+from ..distributed import is_main, processes, shared_map
 from ..errors import InputError
 from ..models import EhrQuestionAnsweringPipeline
-from .asking import Asked, ask_in_batches
+from .asking import Asked, batch_size, preprocess, read_in_batches
 
 EVENT = pa.struct(
     [
@@ -81,22 +84,28 @@ def write_answers(
 ) -> int:
     """Stream the answers into `out`, which appears only when whole. A case with no known event has empty ones.
 
-    Returns how many of those there were.
+    Returns how many of those there were. Several processes take a batch each in turn, and the main one writes.
     """
     schema, unanswered = pa.schema(ANSWER_FIELDS + EXPLANATION_FIELDS * explain), 0
 
+    def answer(batch: list[Asked]) -> pa.Table:
+        queries = [asked.query for asked in preprocess(ask, batch, **task) if asked.query]
+        results = map(ask.postprocess, ask.forward(queries, explain=explain) if queries else [])
+        ids = dataset.source_ids(asked.point.subject_id for asked in batch)
+        rows = [_row(asked, id_, next(results) if asked.query else {}) for asked, id_ in zip(batch, ids, strict=True)]
+        return pa.Table.from_pylist(rows, schema)
+
     def tables() -> Iterator[pa.Table]:
         nonlocal unanswered
-        for batch in ask_in_batches(ask, dataset, points, "Answering", **task):
-            queries = [asked.query for asked in batch if asked.query]
-            results = map(ask.postprocess, ask.forward(queries, explain=explain) if queries else [])
-            unanswered += len(batch) - len(queries)
-            ids = dataset.source_ids(asked.point.subject_id for asked in batch)
-            rows = [
-                _row(asked, id_, next(results) if asked.query else {}) for asked, id_ in zip(batch, ids, strict=True)
-            ]
-            yield pa.Table.from_pylist(rows, schema)
+        batches = read_in_batches(dataset, points, batch_size(ask), "Answering")
+        while one_each := list(islice(batches, processes().num_processes)):
+            for table in shared_map(lambda own: list(map(answer, own)), one_each):
+                unanswered += table["answer"].null_count
+                yield table
 
+    if not is_main():
+        deque(tables(), maxlen=0)
+        return unanswered
     out.parent.mkdir(parents=True, exist_ok=True)
     draft = out.with_name(f".{out.name}.part")
     try:
@@ -110,15 +119,20 @@ def write_answers(
 
 
 def _row(asked: Asked, source_id: str, result: dict[str, Any]) -> dict[str, Any]:
-    events = asked.record.select(EVENT.names)
     return {
         **result,
         "subject_id": asked.point.subject_id,
         "source_id": source_id,
         "prediction_time": asked.point.prediction_time,
         "predicted_boolean_probability": result.get("probability"),
-        "evidence": [item | {"events": events.take(item["events"]).to_pylist()} for item in result.get("evidence", [])],
+        "evidence": _with_events(result["evidence"], asked.record) if result.get("evidence") else [],
     }
+
+
+def _with_events(evidence: list[dict[str, Any]], record: pa.Table) -> list[dict[str, Any]]:
+    rows = pa.array([row for item in evidence for row in item["events"]], pa.int64())
+    events = iter(record.select(EVENT.names).take(rows).to_pylist())
+    return [item | {"events": list(islice(events, len(item["events"])))} for item in evidence]
 
 
 def _write_parquet(path: Path, schema: pa.Schema, tables: Iterator[pa.Table]) -> None:

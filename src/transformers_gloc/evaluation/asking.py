@@ -1,16 +1,17 @@
 """Putting a dataset's cases to the pipeline, a batch at a time."""
 
-from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 
 import pyarrow as pa
 from safetensors import SafetensorError
 
 from ..data import PreparedDataset
+from ..distributed import processes
 from ..errors import InputError
 from ..models import EhrQuestionAnsweringPipeline, GlocEhrForCausalLM, GlocEhrProcessor, RecordError
 from ..models.ehr_records import Record
@@ -34,7 +35,7 @@ class Asked:
 
     point: Point
     record: pa.Table
-    query: Query | None
+    query: Query | None = None
 
 
 def load_pipeline(model: str | Path) -> EhrQuestionAnsweringPipeline:
@@ -47,7 +48,7 @@ def load_pipeline(model: str | Path) -> EhrQuestionAnsweringPipeline:
         loaded = GlocEhrForCausalLM.from_pretrained(name)
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
         raise InputError(f"{model} is no GLoC-EHR checkpoint, or a damaged one: {error}") from None
-    return EhrQuestionAnsweringPipeline(loaded, processor=processor)
+    return EhrQuestionAnsweringPipeline(loaded, processor=processor, device=processes().device)
 
 
 def batch_size(ask: EhrQuestionAnsweringPipeline) -> int:
@@ -59,22 +60,32 @@ def ask_in_batches(
 ) -> Iterator[list[Asked]]:
     """The `points` (subject_id, prediction_time and perhaps boolean_value) for a `task=` or a `question=`."""
     ask.processor.find_task(task.get("task"), task.get("question"))
-    by_subject = defaultdict(list)
-    for row in points.to_pylist():
-        by_subject[row["subject_id"]].append(Point(row["subject_id"], row["prediction_time"], row.get("boolean_value")))
+    return (preprocess(ask, batch, **task) for batch in read_in_batches(dataset, points, batch_size(ask), description))
+
+
+def read_in_batches(dataset: PreparedDataset, points: pa.Table, size: int, description: str) -> Iterator[list[Asked]]:
+    """The `points` with their records, in the dataset's order. Only one batch of them is ever in memory."""
+    points = points.sort_by("subject_id").combine_chunks()
+    subjects = points["subject_id"].to_numpy()
 
     def cases() -> Iterator[Asked]:
-        for subject, table in dataset.records(by_subject):
-            record = Record.of(table)
-            for point in by_subject[subject]:
-                try:
-                    query = ask.preprocess({"record": record, "prediction_time": point.prediction_time}, **task)
-                except RecordError:
-                    query = None
-                yield Asked(point, table, query)
+        for subject, table in dataset.records(subjects):
+            start, stop = subjects.searchsorted(subject), subjects.searchsorted(subject, "right")
+            for row in points.slice(start, stop - start).to_pylist():
+                yield Asked(Point(subject, row["prediction_time"], row.get("boolean_value")), table)
 
     stream = iter(progress(cases(), description, len(points)))
-    return iter(lambda: list(islice(stream, batch_size(ask))), [])
+    return iter(lambda: list(islice(stream, size)), [])
+
+
+def preprocess(ask: EhrQuestionAnsweringPipeline, batch: list[Asked], **task: str | None) -> list[Asked]:
+    """`batch`, with each case's `query` filled in."""
+    for _, group in groupby(batch, lambda asked: asked.point.subject_id):
+        record = Record.of((cases := list(group))[0].record)
+        for asked in cases:
+            with suppress(RecordError):
+                asked.query = ask.preprocess({"record": record, "prediction_time": asked.point.prediction_time}, **task)
+    return batch
 
 
 def answer_labels(

@@ -48,6 +48,7 @@ class GlocEhrConfig(Qwen3Config):
             and the local route starts as a copier of them. The paper has none.
         global_layers, local_layers: Blocks, counted from 0, after which each route cross-attends. By default they
             lie at the paper's fractions of the depth. An empty list removes the route.
+        use_mean_state: The resampler's queries start with a projection of the mean of the encoder's states.
         use_pointer: The token after the global memory also carries the test that the question names.
         gate_init: Starting logit of every cross-attention gate.
         selector_temperature: Temperature of the softmax that weighs positions in soft selection.
@@ -92,6 +93,7 @@ class GlocEhrConfig(Qwen3Config):
     local_text_tokens: int = 0
     global_layers: list[int] | None = None
     local_layers: list[int] | None = None
+    use_mean_state: bool = False
     use_pointer: bool = False
     gate_init: float = -2.0
     selector_temperature: float = 1.0

@@ -1,5 +1,6 @@
 """Events as the encoder's positions: one for each event, or one for each concept and stay."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -24,7 +25,8 @@ class Positions:
         inputs: The arrays that `EhrEncoder.embed` takes, without the axis of records.
         rows, starts, stops: Position `p` stands for the record's rows `rows[starts[p] : stops[p]]`.
         stays: Each position's stay, the latest being 0.
-        asked: The position of the test that the question names, or -1.
+        asked, direction: The position of the test that the question names, and -1 for low or 1 for high.
+            With direction 0 there is none.
     """
 
     inputs: dict[str, np.ndarray]
@@ -32,7 +34,8 @@ class Positions:
     starts: np.ndarray
     stops: np.ndarray
     stays: np.ndarray
-    asked: int = -1
+    asked: int = 0
+    direction: int = 0
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -49,10 +52,14 @@ class Positions:
                 found.setdefault(vocabulary.findings[token] + (EARLIER if stay else ""), []).append(position)
         return found
 
-    def asking_about(self, test: str | None, vocabulary: EhrVocabulary) -> "Positions":
+    def asking_about(self, test: str | None, direction: int, vocabulary: EhrVocabulary) -> "Positions":
         """The same record, pointing at the latest position of `test` if it has one."""
         found = np.flatnonzero(np.isin(self.inputs["ehr_concept_ids"], vocabulary.tests[test])) if test else ()
-        return replace(self, asked=int(found[0])) if len(found) else self
+        return (
+            replace(self, asked=int(found[0]), direction=direction)
+            if len(found)
+            else replace(self, asked=0, direction=0)
+        )
 
     def record_rows(self, positions: list[int]) -> list[int]:
         return sorted(row for p in positions for row in self.rows[self.starts[p] : self.stops[p]].tolist())
@@ -132,6 +139,11 @@ def pad_positions(batch: list[Positions], device: torch.device | str = "cpu") ->
     for name, example in batch[0].inputs.items():
         padded[name] = np.zeros(mask.shape + example.shape[1:], example.dtype)
         padded[name][mask] = np.concatenate([positions.inputs[name] for positions in batch])
-    if any(positions.asked >= 0 for positions in batch):
-        padded["ehr_asked_positions"] = np.array([positions.asked for positions in batch])
-    return {name: torch.from_numpy(array).to(device) for name, array in padded.items()}
+    return {name: torch.from_numpy(array).to(device) for name, array in padded.items()} | asked_inputs(batch, device)
+
+
+def asked_inputs(batch: Sequence[Positions], device: torch.device | str) -> dict[str, torch.Tensor]:
+    """`ehr_asked`, each row's position and direction, unless no row has any."""
+    if not any(positions.direction for positions in batch):
+        return {}
+    return {"ehr_asked": torch.tensor([(positions.asked, positions.direction) for positions in batch], device=device)}

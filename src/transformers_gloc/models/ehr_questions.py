@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from .ehr_records import RecordError
 from .ehr_tasks import words_of
 
-DIRECTIONS = ("low", "high")
+DIRECTIONS = {"low": -1, "high": 1}
 SLOTS = {"{test}": r"(?P<test>.+)", "{direction}": f"(?P<direction>{'|'.join(DIRECTIONS)})"}
 SLOTS["{horizon}"] = r"(?P<horizon>\d+(?:\.\d+)?)"
 MAX_LISTED = 12

@@ -21,7 +21,7 @@ class TaskSpec:
         platt: For each answer mode, the slope and intercept that turn the model's log-odds into calibrated ones.
         is_calibrated: Whether those were fitted on enough tuning cases of each class.
         site: A digest that recognises the source of those cases, and from which no patient can be read.
-        test: The test that a question from a template asks about.
+        test, direction: What a question from a template asks about, and whether it will be low (-1) or high (1).
     """
 
     question: str
@@ -33,6 +33,7 @@ class TaskSpec:
     is_calibrated: bool = False
     site: str | None = None
     test: str | None = None
+    direction: int = 0
 
     def probability(self, log_odds: float, mode: str) -> float:
         slope, intercept = self.platt.get(mode, (1.0, 0.0))

@@ -23,6 +23,11 @@ def rank_pieces(ranks: torch.Tensor) -> torch.Tensor:
     return torch.stack([inner - scores, -inner, inner, scores - inner], dim=-2).clamp(min=0)
 
 
+def mean_state(states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """`(records, ehr_hidden_size)`, the mean over the positions that are no padding."""
+    return ((states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)).to(states.dtype)
+
+
 class EhrValueEmbedding(nn.Module):
     """Embeds a pooled position's ranks: a table a concept, shared by its statistics, times a gate a statistic."""
 

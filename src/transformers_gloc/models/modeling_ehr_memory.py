@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from .configuration_gloc_ehr import GlocEhrConfig
-from .modeling_ehr_encoder import RANK_PIECES, rank_pieces
+from .modeling_ehr_encoder import RANK_PIECES, mean_state, rank_pieces
 from .modeling_ehr_layers import EhrAttention, EhrBlock, KeyValues
 
 #: The pointer leans on a test's ranks, and less on its encoded state, which tells one test from another.
@@ -66,6 +66,7 @@ class EhrResampler(nn.Module):
     def __init__(self, config: GlocEhrConfig):
         super().__init__()
         self.queries = nn.Embedding(config.global_memory_size, config.hidden_size)
+        self.mean_state = nn.Linear(config.ehr_hidden_size, config.hidden_size) if config.use_mean_state else None
         self.layers = nn.ModuleList(
             EhrBlock(config, config.hidden_size, config.ehr_hidden_size, config.resampler_num_heads)
             for _ in range(config.resampler_num_layers)
@@ -74,6 +75,8 @@ class EhrResampler(nn.Module):
 
     def forward(self, ehr_states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         latents = self.queries.weight.expand(len(ehr_states), -1, -1)
+        if self.mean_state is not None:
+            latents = latents + self.mean_state(mean_state(ehr_states, mask))[:, None]
         for layer in self.layers:
             latents = layer(latents, mask, source=ehr_states)
         return self.norm(latents)
@@ -83,20 +86,23 @@ class EhrPointer(nn.Module):
     """Hands the backbone the position of a test that the question names, which the selector may not have kept.
 
     It reads the ranks in the same way for every test, so what is learned from some tests holds for the others.
+    They come twice, once mirrored for "low", since a small backbone does not learn to do that from the word alone.
     """
 
     def __init__(self, config: GlocEhrConfig):
         super().__init__()
         width = config.hidden_size
         self.state = nn.Linear(config.ehr_hidden_size, width)
-        statistics = RANK_PIECES * config.ehr_num_statistics
+        statistics = 2 * RANK_PIECES * config.ehr_num_statistics
         self.values = nn.Linear(statistics, width, bias=False) if statistics else None
         self.output = nn.Sequential(nn.GELU(), nn.Linear(width, width), nn.LayerNorm(width))
 
-    def forward(self, states: torch.Tensor, ranks: torch.Tensor | None) -> torch.Tensor:
+    def forward(self, states: torch.Tensor, ranks: torch.Tensor | None, directions: torch.Tensor) -> torch.Tensor:
+        """From `(rows, ehr_hidden_size)`, `(rows, statistics)` and `(rows, 1)`."""
         hidden_states = self.state(states) * STATE_WEIGHT
         if self.values is not None and ranks is not None:
-            hidden_states = hidden_states + self.values(rank_pieces(ranks).flatten(-2).to(self.values.weight.dtype))
+            pieces = rank_pieces(torch.cat([ranks, ranks * directions], dim=-1))
+            hidden_states = hidden_states + self.values(pieces.flatten(-2).to(self.values.weight.dtype))
         return self.output(hidden_states)
 
 

@@ -118,14 +118,14 @@ class GlocEhrModel(GlocEhrPreTrainedModel, Qwen3Model):
         selection: Selection | None = None,
         /,
         ehr_record_ids: torch.Tensor | None = None,
-        ehr_asked_positions: torch.Tensor | None = None,
+        ehr_asked: torch.Tensor | None = None,
         ehr_states: torch.Tensor | None = None,
         **ehr_inputs: torch.Tensor,
     ) -> EhrMemory:
         """Both memories of a batch of records, from the processor's `ehr_*` tensors.
 
         With `ehr_record_ids`, the record of each row, rows that share a record share the work of encoding it.
-        `ehr_asked_positions` is each row's position of the test that its question names, or -1.
+        `ehr_asked` is `(rows, 2)`: the position of the test that the question names, and its direction or 0.
         `ehr_states` is the encoder's output for these records, where the caller has it already.
         """
         mask = ehr_inputs["ehr_attention_mask"]
@@ -134,10 +134,10 @@ class GlocEhrModel(GlocEhrPreTrainedModel, Qwen3Model):
         latents, record_ids = self.resampler(states, mask), torch.arange(len(mask), device=mask.device)
         memory = EhrMemory(latents, *local, record_ids, torch.zeros_like(latents[:, 0]))
         memory = memory if ehr_record_ids is None else memory[ehr_record_ids]
-        if ehr_asked_positions is not None and self.pointer is not None:
-            at, ranks = (memory.record_ids, ehr_asked_positions), ehr_inputs.get("ehr_values")
-            asked = self.pointer(states[at], None if ranks is None else ranks[at])
-            memory.asked_states = asked * (mask[at] * (ehr_asked_positions >= 0))[:, None].to(asked.dtype)
+        if ehr_asked is not None and self.pointer is not None:
+            at, ranks = (memory.record_ids, ehr_asked[:, 0]), ehr_inputs.get("ehr_values")
+            asked = self.pointer(states[at], None if ranks is None else ranks[at], ehr_asked[:, 1:])
+            memory.asked_states = asked * (mask[at] * (ehr_asked[:, 1] != 0))[:, None].to(asked.dtype)
         return memory
 
     @contextmanager

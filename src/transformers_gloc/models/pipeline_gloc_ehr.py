@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -100,7 +100,7 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
         for case in (_whole_case(case, shared) for case in cases):
             is_same = is_list and case["record"] is before.get("record")
             if query and is_same and str(case.get("prediction_time")) == str(before.get("prediction_time")):
-                query = self._asking(case, query.cut, replace(query.positions, asked=-1), query.findings)
+                query = self._asking(case, query.cut, query.positions, query.findings)
             else:
                 query = self.preprocess(case)
             before = case
@@ -123,7 +123,7 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
 
     def _asking(self, case: dict[str, Any], cut: Cut, positions: Positions, findings: dict[str, list[int]]) -> Query:
         task = self.processor.find_task(case.get("task"), case.get("question"))
-        positions = positions.asking_about(task.test, self.processor.vocabulary)
+        positions = positions.asking_about(task.test, task.direction, self.processor.vocabulary)
         return Query(task, self.processor.format.prompt(task.question), positions, findings, cut)
 
     def _forward(

@@ -98,8 +98,12 @@ class GlocEhrProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
                     "`records` is a list with one record for each question."
                 )
             cuts = [self.cut(record, time) for record, time in zip(records, times, strict=True)]
-            pairs = zip(cuts, tasks, strict=True)
-            batch |= pad_positions([self.positions(c.events).asking_about(t.test, self.vocabulary) for c, t in pairs])
+            batch |= pad_positions(
+                [
+                    self.positions(cut.events).asking_about(task.test, task.direction, self.vocabulary)
+                    for cut, task in zip(cuts, tasks, strict=True)
+                ]
+            )
         return BatchFeature(batch)
 
     def cut(self, record: Any, prediction_time: Any = None) -> Cut:
@@ -135,18 +139,16 @@ class GlocEhrProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
             return self.tasks.get(str(task))
         if spec := next((spec for spec in self.tasks.values() if spec.is_asked_by(question)), None):
             return spec
-        if not (fit := self._fit_template(question)):
+        if not (fit := fit_template(question, self.templates)):
             return None
-        template, test, direction, horizon = fit
-        prevalence = self.template_prevalence
-        platt = dict.fromkeys(("direct", "reasoning"), [1, math.log(prevalence / (1 - prevalence))])
-        return TaskSpec(fill_template(template, test, direction, horizon), threshold=prevalence, platt=platt, test=test)
-
-    def _fit_template(self, question: str) -> tuple[str, str, str, float] | None:
-        if not (fit := fit_template(question, self.templates)) or not (fit[3] in self.horizons or self.open_questions):
+        template, name, direction, horizon = fit
+        if not (test := find_test(name, self.vocabulary.tests)) or not (
+            horizon in self.horizons or self.open_questions
+        ):
             return None
-        test = find_test(fit[1], self.vocabulary.tests)
-        return (fit[0], test, *fit[2:]) if test else None
+        worded, share = fill_template(template, test, direction, horizon), self.template_prevalence
+        platt = {mode: [1, math.log(share / (1 - share))] for mode in ("direct", "reasoning")}
+        return TaskSpec(worded, threshold=share, platt=platt, test=test, direction=DIRECTIONS[direction])
 
     def model_settings(self) -> dict[str, int]:
         """The fields of `GlocEhrConfig` that must agree with this processor."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache, PreTrainedModel
 
-from .ehr_positions import Positions, pad_positions
+from .ehr_positions import Positions, asked_inputs, pad_positions
 from .modeling_ehr_memory import EhrMemory
 from .response_format import ResponseFormat
 
@@ -17,7 +17,7 @@ POSITIONS_A_PASS, PADDING_A_PASS = 16384, 1024
 
 def encode_once(model: PreTrainedModel, batch: Sequence[Positions]) -> EhrMemory:
     """The memory of each row. Rows whose positions have the same `inputs` are one record."""
-    records = sorted({id(row.inputs): replace(row, asked=-1) for row in batch}.values(), key=len, reverse=True)
+    records = sorted({id(row.inputs): replace(row, direction=0) for row in batch}.values(), key=len, reverse=True)
     number_of = {id(record.inputs): number for number, record in enumerate(records)}
     inputs, start = pad_positions(records, model.device), 0
     states = torch.zeros(*inputs["ehr_input_ids"].shape, model.config.ehr_hidden_size, device=model.device)
@@ -29,11 +29,9 @@ def encode_once(model: PreTrainedModel, batch: Sequence[Positions]) -> EhrMemory
             stop += 1
         part = {name: tensor[start:stop, :width] for name, tensor in inputs.items()}
         states[start:stop, :width], start = model.base_model.ehr_encoder(**part), stop
-    rows = torch.tensor([(number_of[id(row.inputs)], row.asked) for row in batch], device=model.device)
-    asked = rows[:, 1] if any(row.asked >= 0 for row in batch) else None
-    return model.base_model.encode_records(
-        ehr_record_ids=rows[:, 0], ehr_asked_positions=asked, ehr_states=states.to(model.dtype), **inputs
-    )
+    record_ids = torch.tensor([number_of[id(row.inputs)] for row in batch], device=model.device)
+    inputs |= asked_inputs(batch, model.device)
+    return model.base_model.encode_records(ehr_record_ids=record_ids, ehr_states=states.to(model.dtype), **inputs)
 
 
 def start_reading(

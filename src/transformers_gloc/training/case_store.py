@@ -32,7 +32,7 @@ COLUMNS = [field.name for field in fields(Events)]
 class Case:
     """A record at one time: with a task and its label, or a whole stay with its discharge note's hospital course.
 
-    A question that labels itself has its own `question`, about the `test` of that name.
+    A question that labels itself has its own `question`, about the `test` of that name and a `direction`.
     """
 
     record: int
@@ -45,6 +45,7 @@ class Case:
     course: str | None = None
     question: str | None = None
     test: str | None = None
+    direction: int = 0
 
 
 class Moment(NamedTuple):

@@ -5,38 +5,50 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from ..distributed import processes
 from ..models.answer_scoring import answer_log_odds
+from ..models.modeling_ehr_encoder import mean_state
 from .label_trainer import train_on_labels
 from .loop import training_only
 from .warmup import load_classifier
 from .workspace import Workspace
 
+#: How far a unit of log-odds moves each number of a query, whose own are below 1.
+READOUT_SCALE = 0.1
+
 
 def train_direct(workspace: Workspace, folder: Path, only_task: str | None = None) -> None:
-    settings, text = workspace.recipe.direct, workspace.processor.format
-    model, classifier = workspace.load_model("local_alignment"), load_classifier(workspace)
+    settings, warmup, text = workspace.recipe.direct, workspace.recipe.warmup, workspace.processor.format
+    model, classifier = workspace.load_model("local_alignment"), load_classifier(workspace).to(processes().device)
+    soft_targets = settings.soft_targets if warmup.epochs and warmup.max_steps else 0
 
-    def log_odds(trained: nn.Module, _: torch.Tensor, inputs: dict) -> torch.Tensor:
+    def log_odds(trained: nn.Module, tasks: torch.Tensor, inputs: dict) -> tuple[torch.Tensor, torch.Tensor]:
         prefixes = [prompt + text.chain() for prompt in inputs.pop("prompts")]
-        return answer_log_odds(trained, text, prefixes, trained.base_model.encode_records(**inputs))
+        asked = inputs.pop("ehr_asked", None)
+        states = trained.base_model.ehr_encoder(**inputs)
+        memory = trained.base_model.encode_records(ehr_asked=asked, ehr_states=states, **inputs)
+        with torch.no_grad(), torch.autocast(states.device.type, enabled=False):
+            taught = classifier.ehr_encoder(**inputs) if "encoder" in settings.train else states.float()
+            own = classifier.head(mean_state(taught, inputs["ehr_attention_mask"]))
+        # The last task, the questions that label themselves, has no head.
+        targets = nn.functional.pad(own, (0, 1), value=torch.nan).gather(1, tasks[:, None])[:, 0]
+        return answer_log_odds(trained, text, prefixes, memory), targets
 
-    @torch.no_grad()
-    def soften(labels: torch.Tensor, priors: torch.Tensor, tasks: torch.Tensor, ehr_inputs: dict) -> torch.Tensor:
-        """The encoder has a head for each task, and none for the questions that label themselves."""
-        ehr_inputs.pop("ehr_asked_positions", None)
-        has_head = tasks < len(workspace.dataset.tasks)
-        own = classifier.to(labels.device)(tasks * has_head, **ehr_inputs) + priors
-        return labels.lerp(own.sigmoid(), settings.soft_targets * has_head)
-
-    is_soft = settings.soft_targets and workspace.recipe.warmup.epochs and workspace.recipe.warmup.max_steps
     with training_only(model, settings) as can_learn:
         if can_learn:
+            if soft_targets and model.model.resampler.mean_state is not None:
+                _show_log_odds(model.model.resampler.mean_state, classifier.head)
             loop, name = folder / "loop", only_task or "All tasks"
-            softening = soften if is_soft else None
-            train_on_labels(
-                workspace, model, log_odds, settings, loop, name, only_task, softening, reads_questions=True
-            )
+            train_on_labels(workspace, model, log_odds, settings, loop, name, only_task, soft_targets, True)
     workspace.save_model(model, folder)
+
+
+@torch.no_grad()
+def _show_log_odds(projection: nn.Linear, head: nn.Linear) -> None:
+    """Write each task's log-odds into the global memory along a random direction, where the backbone finds them."""
+    directions = READOUT_SCALE * torch.randn(projection.out_features, head.out_features)
+    projection.weight += directions @ head.weight.cpu()
+    projection.bias += directions @ head.bias.cpu()
 
 
 def train_single_tasks(workspace: Workspace, folder: Path) -> None:

@@ -22,8 +22,10 @@ from .settings import LabelLoop
 from .workspace import Workspace
 
 #: The `(cases,)` log-odds that a model gives, from task ids and the `ehr_*` tensors. It must use the model
-#: that it is given, which under FSDP2 is a copy.
-LogOdds = Callable[[nn.Module, torch.Tensor, dict[str, torch.Tensor]], torch.Tensor]
+#: that it is given, which under FSDP2 is a copy. It may add a teacher's log-odds, which are NaN where there are none.
+LogOdds = Callable[[nn.Module, torch.Tensor, dict[str, torch.Tensor]], torch.Tensor | tuple[torch.Tensor, torch.Tensor]]
+#: Of the squared distance to a teacher's log-odds. Cross-entropy would neglect the order among cases of low risk.
+SOFT_WEIGHT = 0.5
 MAX_TUNING_CASES = 20_000
 
 
@@ -33,17 +35,20 @@ class LabelTrainer(LoopTrainer):
     That has the effect of sampling labels evenly, without repeating the rare class.
     """
 
-    def __init__(self, *args: Any, log_odds: LogOdds, priors: torch.Tensor, soften: Callable | None, **kwargs: Any):
+    def __init__(self, *args: Any, log_odds: LogOdds, priors: torch.Tensor, soft_targets: float, **kwargs: Any):
         super().__init__(*args, compute_metrics=macro_auroc, **kwargs)
         self.model_accepts_loss_kwargs = False
-        self.log_odds, self.priors, self.soften = log_odds, priors.to(self.args.device), soften
+        self.log_odds, self.priors, self.soft_targets = log_odds, priors.to(self.args.device), soft_targets
 
     def batch_loss(self, model: nn.Module, inputs: dict, return_outputs: bool = False, **_: Any) -> Any:
         labels, tasks = inputs.pop("labels"), inputs.pop("task_ids")
-        log_odds = self.log_odds(model, tasks, inputs).float() + self.priors[tasks]
-        targets = self.soften(labels, self.priors[tasks], tasks, inputs) if self.soften and model.training else labels
-        loss = binary_cross_entropy_with_logits(log_odds, targets.expand_as(log_odds))
-        return (loss, log_odds) if return_outputs else loss
+        scored = self.log_odds(model, tasks, inputs)
+        log_odds, targets = scored if isinstance(scored, tuple) else (scored, None)
+        losses = binary_cross_entropy_with_logits(log_odds.float() + self.priors[tasks], labels, reduction="none")
+        if targets is not None and model.training:
+            shares = self.soft_targets * targets.isfinite()
+            losses = losses.lerp(SOFT_WEIGHT * (log_odds.float() - targets.nan_to_num()).square(), shares)
+        return (losses.mean(), log_odds) if return_outputs else losses.mean()
 
     @torch.no_grad()
     def prediction_step(self, model: nn.Module, inputs: dict, *_: Any, **__: Any) -> tuple[torch.Tensor, ...]:
@@ -66,7 +71,7 @@ def train_on_labels(
     folder: Path,
     description: str,
     only_task: str | None = None,
-    soften: Callable | None = None,
+    soft_targets: float = 0,
     reads_questions: bool = False,
     seed: int | None = None,
 ) -> None:
@@ -97,6 +102,6 @@ def train_on_labels(
     arguments = make_arguments(TrainingArguments, settings, folder, steps, seed, "auroc" if tuning else None)
     priors = torch.tensor([logit(prevalence(by_task[task])) for task in tasks], dtype=torch.float32)
     trainer = LabelTrainer(
-        model, arguments, log_odds=log_odds, priors=priors, soften=soften, **examples.trainer_arguments()
+        model, arguments, log_odds=log_odds, priors=priors, soft_targets=soft_targets, **examples.trainer_arguments()
     )
     fit(trainer, description)

@@ -32,12 +32,13 @@ def ask_about(
             is_within = events.hours >= hours_left - horizon
             if not is_within.any():
                 continue
-            test, is_high = vocabulary.findings[random.choice(np.unique(events.concept[is_within]))], random.integers(2)
+            test = vocabulary.findings[random.choice(np.unique(events.concept[is_within]))]
+            word, direction = list(DIRECTIONS.items())[random.integers(len(DIRECTIONS))]
             seen = levels[is_within & np.isin(events.concept, vocabulary.tests[test])]
             template = settings.templates[random.integers(len(settings.templates))]
-            question = fill_template(template, test, DIRECTIONS[is_high], horizon)
-            label = bool((seen > 0 if is_high else seen < 0).any())
-            yield replace(case, task=QUESTIONS_TASK, label=label, question=question, test=test)
+            question = fill_template(template, test, word, horizon)
+            label = bool((seen * direction > 0).any())
+            yield replace(case, task=QUESTIONS_TASK, label=label, question=question, test=test, direction=direction)
 
 
 def fixed_phrases(templates: Iterable[str]) -> list[str]:

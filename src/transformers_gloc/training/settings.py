@@ -152,6 +152,7 @@ class Interface(Section):
     resampler_num_heads: PositiveInt = 16
     local_memory_size: PositiveInt = 64
     local_text_tokens: NonNegativeInt = 0
+    use_mean_state: bool = False
     use_pointer: bool = False
     global_layers: list[int] | None = None
     local_layers: list[int] | None = None
@@ -178,7 +179,7 @@ class LocalAlignment(Alignment):
 
 class Direct(ModelLoop, LabelLoop):
     train: list[Part] = ["global_attention", "local_attention"]
-    #: Share of the target that is the encoder's own probability, and not the label.
+    #: Share of the loss that is on the encoder's own log-odds, and not on the label.
     soft_targets: Share = 0
 
 

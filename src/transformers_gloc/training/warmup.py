@@ -10,7 +10,7 @@ from transformers import set_seed
 
 from ..distributed import on_main
 from ..models import GlocEhrConfig
-from ..models.modeling_ehr_encoder import EhrEncoder
+from ..models.modeling_ehr_encoder import EhrEncoder, mean_state
 from ..models.modeling_gloc_ehr import GlocEhrPreTrainedModel
 from .encoder import ENCODER_FILE
 from .label_trainer import train_on_labels
@@ -35,8 +35,7 @@ class EncoderClassifier(GlocEhrPreTrainedModel):
         """The log-odds of each record's task, or `(records, tasks)` of all."""
         if self.training and self.statistic_dropout and (ranks := ehr_inputs.get("ehr_values")) is not None:
             ehr_inputs["ehr_values"] = ranks * (torch.rand_like(ranks) >= self.statistic_dropout)
-        mask = ehr_inputs["ehr_attention_mask"][..., None]
-        pooled = (self.ehr_encoder(**ehr_inputs) * mask).sum(1) / mask.sum(1)
+        pooled = mean_state(self.ehr_encoder(**ehr_inputs), ehr_inputs["ehr_attention_mask"])
         return self.head(pooled) if task_ids is None else self.head(pooled).gather(1, task_ids[:, None])[:, 0]
 
 

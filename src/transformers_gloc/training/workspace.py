@@ -140,4 +140,4 @@ class Workspace:
             events = thin(events, thinning, np.random.default_rng(seed))
         settings = self.recipe.vocabulary
         positions = make_positions(events, self.vocabulary, settings.pool_events, settings.max_positions)
-        return positions.asking_about(case.test, self.vocabulary)
+        return positions.asking_about(case.test, case.direction, self.vocabulary)
