@@ -1,13 +1,17 @@
-"""A GRPO step of recipe `cpu`, against the least that makes TRL's trainer take the same step.
+"""A GRPO step, against the least that makes TRL's trainer take the same step.
 
 Both start from one briefly fine-tuned checkpoint, so that completions have a real form and end at real lengths, and
 have the same prompts, rewards, precision and attention. A step is sampling, rewards, the reference and the update.
+
+The networks have the sizes of recipe `cpu`. The record reaches them as in that recipe, where a group has little to
+share, and as in the paper: one position an event, 64 tokens of memory in the prompt, and 64 local slots.
 """
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from datasets import Dataset
 from torch import nn
@@ -20,20 +24,35 @@ from transformers_gloc.models.ehr_positions import pad_positions
 from transformers_gloc.models.response_format import ResponseFormat, parse_response
 from transformers_gloc.training.grpo import make_trainer
 from transformers_gloc.training.grpo_trainer import GlocGrpoTrainer, GrpoExample
-from transformers_gloc.training.loop import training_only, tune_attention
+from transformers_gloc.training.loop import training_only
+from transformers_gloc.training.precision import tune_attention
+from transformers_gloc.training.rationales import save_rationales
+from transformers_gloc.training.sampling import draw
 from transformers_gloc.training.settings import Grpo
+from transformers_gloc.training.sft import train_sft
+from transformers_gloc.training.teachers.attribution import word_reasoning
 from transformers_gloc.training.workspace import Workspace
 
-from .inputs import clock, workspaces
+from .inputs import EVENTS, clock, workspaces
 
-STEPS, ROUNDS = 4, 2
+STEPS, ROUNDS = 3, 2
+RATIONALES, BULLETS = 800, 5
+SKIPPED = ("encoder", "warmup", "distillation", "global_alignment", "local_alignment", "direct")
 BRIEF = [
-    *(f"{stage}.max_steps=0" for stage in ("encoder", "warmup", "global_alignment", "local_alignment", "direct")),
+    *(f"{stage}.max_steps=0" for stage in SKIPPED),
     "backbone.max_steps=60",
-    "rationales={examples: 384, tuning_examples: 8, shortlist: 5}",
-    "sft={epochs: 20, max_steps: 200, batch_size: 16, soft_share: 0, checkpoints: 1}",
+    "sft={epochs: 4, max_steps: 200, batch_size: 16, soft_share: 0, checkpoints: 1}",
     "grpo={attribution_share: 0, trainer: {save_strategy: 'no'}}",
 ]
+INPUTS = {
+    "cpu": [],
+    "paper": [
+        f"vocabulary={{pool_events: false, max_positions: {EVENTS}}}",
+        "interface={global_memory_size: 64, local_memory_size: 64}",
+        "sft.batch_size=4",
+        "grpo.batch_size=4",
+    ],
+}
 
 
 class PlainGrpoTrainer(GRPOTrainer):
@@ -83,6 +102,19 @@ class StepEnds(TrainerCallback):
         self.times.append(clock(self.device))
 
 
+def fine_tune(workspace: Workspace) -> None:
+    """SFT on rationales that cite findings at random, so that no two completions have more in common than by chance."""
+    if (workspace.folder("sft") / "model.safetensors").exists():
+        return
+    random, cases, responses = np.random.default_rng(0), workspace.asked("train"), []
+    for case, _ in draw(cases, RATIONALES, seed=0):
+        cited = random.permutation(list(workspace.positions(case).findings(workspace.vocabulary)))[:BULLETS].tolist()
+        responses.append((case, 0, cited, word_reasoning({name: random.normal() for name in cited}), random.random()))
+    workspace.folder("rationales").mkdir(exist_ok=True)
+    save_rationales(workspace.store.cases, responses, workspace.folder("rationales"))
+    train_sft(workspace, workspace.folder("sft"))
+
+
 def time_steps(workspace: Workspace, kind: type, device: str) -> tuple[float, float]:
     """The mean seconds of the steps after the first, and the mean tokens of a completion."""
     model, ends = workspace.load_model("sft"), StepEnds(device)
@@ -99,10 +131,13 @@ def time_steps(workspace: Workspace, kind: type, device: str) -> tuple[float, fl
 
 def compare(scratch: Path, device: str) -> list[dict]:
     rows = []
-    for records, workspace in workspaces(scratch, "cpu", BRIEF, "sft", "grpo").items():
-        kinds = (GlocGrpoTrainer, PlainGrpoTrainer)
-        rounds = [[time_steps(workspace, kind, device) for kind in kinds] for _ in range(ROUNDS)]
-        (ours, our_tokens), (peer, peer_tokens) = map(min, zip(*rounds, strict=True))
-        what = f"GRPO step, against a minimal TRL subclass ({our_tokens:.0f} and {peer_tokens:.0f} tokens a completion)"
-        rows.append({"what": what, "records": records, "ours": ours, "peer": peer, "unit": "s", "ratio": peer / ours})
+    for name, overrides in INPUTS.items():
+        for records, workspace in workspaces(scratch, "cpu", BRIEF + overrides, "direct", f"grpo_{name}").items():
+            fine_tune(workspace)
+            kinds = (GlocGrpoTrainer, PlainGrpoTrainer)
+            rounds = [[time_steps(workspace, kind, device) for kind in kinds] for _ in range(ROUNDS)]
+            (ours, our_tokens), (peer, peer_tokens) = map(min, zip(*rounds, strict=True))
+            what = f"GRPO step, against minimal TRL (input of `{name}`; {our_tokens:.0f} and {peer_tokens:.0f} tokens)"
+            figures = {"ours": ours, "peer": peer, "unit": "s", "ratio": peer / ours}
+            rows.append({"what": what, "records": records, **figures})
     return rows

@@ -1,6 +1,8 @@
 """Sampling GRPO's completions: each prompt is read once for its group, and a row that has ended costs nothing more."""
 
+import math
 from collections.abc import Sequence
+from itertools import groupby
 
 import torch
 from transformers import DynamicCache
@@ -31,8 +33,7 @@ def sample_completions(
     mask = torch.nn.functional.pad(torch.where(inputs["attention_mask"] > 0, 0, -1e9), (0, max_tokens))[:, None, None]
 
     completions: list[list[int]] = [[] for _ in prompt_of]
-    rows, kept = list(range(len(prompt_of))), list(prompt_of)
-    states = states[kept]
+    rows, states = list(range(len(prompt_of))), states[list(prompt_of)]
     for step in range(max_tokens):
         logits = model.lm_head(states).float() / temperature
         logits[:, model.config.ehr_token_id] = -torch.inf
@@ -46,12 +47,18 @@ def sample_completions(
         if not going or step + 1 == max_tokens:
             break
         if step == 0 or len(going) <= (1 - DROPPED_SHARE) * len(rows):
-            sources = torch.tensor([kept[index] for index in going] if step == 0 else going, device=device)
-            cache.batch_select_indices(sources)
-            memory, mask, tokens, rows = memory[sources], mask[sources], tokens[going], [rows[index] for index in going]
+            sources = [prompt_of[index] for index in going] if step == 0 else going
+            cache.batch_select_indices(torch.tensor(sources, device=device))
+            mask, tokens, rows = mask[sources], tokens[going], [rows[index] for index in going]
+            read = _memory_of([prompt_of[row] for row in rows], memory)
         seen = {"full_attention": mask[..., : cache.get_seq_length() + 1]}
-        states = model.model(tokens, seen, cache=cache, use_cache=True, ehr_memory=memory).last_hidden_state[:, -1]
+        states = model.model(tokens, seen, cache=cache, use_cache=True, ehr_memory=read).last_hidden_state[:, -1]
     return completions
+
+
+def _memory_of(records: list[int], memory: EhrMemory) -> EhrMemory:
+    """The memory for rows of these records. Runs of rows that share one read a single copy of it."""
+    return memory[records[:: math.gcd(*(len(list(run)) for _, run in groupby(records)))]]
 
 
 def _draw(logits: torch.Tensor) -> torch.Tensor:

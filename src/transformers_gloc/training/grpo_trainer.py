@@ -141,30 +141,39 @@ class GlocGrpoTrainer(LoopTrainer, GRPOTrainer):
         text, settings, groups = self.text, self.settings, Groups(inputs["images"])
         completions = _unpadded(inputs["completion_ids"], inputs["completion_mask"])
         chains = [text.closed_chain(ids) for ids in completions]
-
-        def ask(packed: Packed, responses: list[list[int]], has_record: bool = True) -> list[tuple[range, range]]:
-            prompts = [text.prompt(example.question, has_record) for example in groups.examples]
-            pairs = zip(groups.of_row, responses, strict=True)
-            return [packed.add_answers(group, prompts[group] + response, text) for group, response in pairs]
-
         packed, places = self._pack(groups, completions)
-        answers = {"answer_loss": (settings.answer_weight, chains)}
-        answers["replay_loss"] = (settings.replay_weight, [text.chain()] * len(chains))
-        asked = {name: (weight, ask(packed, responses)) for name, (weight, responses) in answers.items() if weight}
+        prompts = [text.prompt(example.question) for (example,) in inputs["images"]]
+
+        def ask(responses: list[list[int]]) -> list[tuple[range, range]]:
+            rows = zip(groups.of_row, prompts, responses, strict=True)
+            return [packed.add_answers(group, prompt + response, text) for group, prompt, response in rows]
+
+        asked = {"answer_loss": ask(chains)} if settings.answer_weight else {}
+        asked |= {"replay_loss": ask([text.chain()] * len(chains))} if settings.replay_weight else {}
         scores = packed.score(model, self._memory(model, groups.examples))
-        log_odds = {name: (weight, scores.log_odds(found)) for name, (weight, found) in asked.items()}
+        log_odds = {name: scores.log_odds(found) for name, found in asked.items()}
         if settings.sufficiency_weight:
-            bullets = [text.chain(parse_response(chain).bullets) for chain in text.tokenizer.batch_decode(chains)]
-            found = ask(alone := Packed(len(groups.examples)), bullets, has_record=False)
-            log_odds["sufficiency_loss"] = (settings.sufficiency_weight, alone.score(model, None).log_odds(found))
+            log_odds["sufficiency_loss"] = self._from_bullets_alone(model, groups, chains)
 
         loss = super().batch_loss(scores.padded(places, inputs["completion_ids"].shape[1]), inputs, *args, **kwargs)
         labels = loss.new_tensor([example.label for (example,) in inputs["images"]])
-        for name, (weight, values) in log_odds.items():
+        for name, values in log_odds.items():
             part = binary_cross_entropy_with_logits(values, labels)
             self._metrics["train"][name].append(self.accelerator.reduce(part.detach(), "mean").item())
+            weight = getattr(settings, name.replace("loss", "weight"))
             loss = loss + weight * part / self.current_gradient_accumulation_steps
         return loss
+
+    def _from_bullets_alone(self, model: GlocEhrForCausalLM, groups: Groups, chains: list[list[int]]) -> torch.Tensor:
+        """The log-odds with no record. Any sequences can then share a row, so the rows are filled evenly."""
+        text, packed = self.text, Packed(len(groups.examples))
+        prefixes = [
+            (*text.prompt(groups.examples[group].question, False), *text.chain(parse_response(chain).bullets))
+            for group, chain in zip(groups.of_row, text.tokenizer.batch_decode(chains), strict=True)
+        ]
+        longest_first = sorted(dict.fromkeys(prefixes), key=len, reverse=True)
+        found = {prefix: packed.add_answers(packed.emptiest_row(), prefix, text) for prefix in longest_first}
+        return packed.score(model, None).log_odds([found[prefix] for prefix in prefixes])
 
 
 def _unpadded(ids: torch.Tensor, mask: torch.Tensor) -> list[list[int]]:

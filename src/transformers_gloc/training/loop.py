@@ -23,6 +23,7 @@ from ..errors import InputError
 from ..progress import progress
 from .launch import split_batch
 from .loop_trainer import FSDP_CONFIG, LoopTrainer, wants_fsdp
+from .precision import has_bf16, tune_attention
 from .settings import Loop, ModelLoop, Part
 
 HISTORY_FILE, WEIGHTS_FILE = "history.json", "weights.safetensors"
@@ -31,6 +32,7 @@ BACKBONE_PROJECTIONS = r"model\.layers\.\d+\.(self_attn|mlp)\.\w+_proj"
 PARTS: dict[str, Part] = {
     "ehr_encoder": "encoder",
     "resampler": "resampler",
+    "pointer": "resampler",
     "selector": "selector",
     "global_attn": "global_attention",
     "local_attn": "local_attention",
@@ -80,16 +82,6 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 28)
 
 
-def has_bf16() -> bool:
-    return torch.cuda.is_bf16_supported() if torch.cuda.is_available() else torch.cpu._is_avx512_bf16_supported()
-
-
-def tune_attention(model: PreTrainedModel, bf16: bool) -> None:
-    """On a CPU, SDPA's backward pass in bfloat16 is so slow that a step takes twice as long as with plain attention."""
-    if bf16 and processes().device.type == "cpu":
-        model.set_attn_implementation("eager")
-
-
 def make_arguments(
     config: type, loop: Loop, folder: Path, steps: int, seed: int, stop_on: str | None, rows: int = 1, **own: Any
 ) -> Any:
@@ -126,6 +118,8 @@ def make_arguments(
     if stop_on:
         arguments |= {"eval_strategy": "steps", "eval_steps": interval}
         arguments |= {"load_best_model_at_end": True, "metric_for_best_model": stop_on}
+    if torch.cuda.is_available():  # The next batches are made while the GPU works. A collator cannot be pickled.
+        arguments |= {"dataloader_num_workers": 2, "dataloader_multiprocessing_context": "fork"}
     if uploads := [key for key in loop.trainer if "hub" in key]:
         raise InputError(
             f"The `trainer` settings of {folder.name} hold {uploads[0]}. A run uploads nothing: use `gloc publish`."

@@ -33,7 +33,9 @@ class Scores:
         columns = np.arange(width or lengths.max())
         is_token = torch.from_numpy(columns < lengths).to(self.log_probs.device)
         indices = torch.from_numpy(starts + columns).to(is_token.device) * is_token
-        return Scores(*(values[indices] * is_token for values in vars(self).values()))
+        return Scores(
+            *(values.expand(len(indices), -1).gather(1, indices) * is_token for values in vars(self).values())
+        )
 
     def log_odds(self, answers: Sequence[tuple[range, range]]) -> torch.Tensor:
         """`(sequences,)` from what `Packed.add_answers` gave: the mean log-probability of Yes less that of No."""
@@ -62,6 +64,9 @@ class Packed:
 
     def add_answers(self, row: int, prefix: Sequence[int], text: ResponseFormat) -> tuple[range, range]:
         return self.add(row, prefix, text.encode(YES)), self.add(row, prefix, text.encode(NO))
+
+    def emptiest_row(self) -> int:
+        return min(range(len(self.nodes)), key=lambda row: len(self.nodes[row]))
 
     def score(self, model: GlocEhrForCausalLM, memory: EhrMemory | None) -> Scores:
         device = model.lm_head.weight.device

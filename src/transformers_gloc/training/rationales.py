@@ -10,17 +10,17 @@ from scipy.special import expit
 
 from ..distributed import on_main, processes, shared_map
 from ..errors import InputError
-from ..models import GlocEhrForCausalLM
+from ..models import GlocEhrConfig, GlocEhrForCausalLM
 from ..progress import progress
 from .case_store import Case
-from .loop import has_bf16, tune_attention
+from .precision import has_bf16, tune_attention
 from .sampling import draw
 from .settings import Thinning
 from .teachers.attribution import Attribution, attribute, word_reasoning
 from .workspace import Workspace
 
 RATIONALES_FILE = "rationales.jsonl"
-#: An attributed batch holds about this many numbers in one layer of a direct answer, and at most so many records.
+#: An attributed batch holds about this many numbers in one layer, and at most so many records.
 BATCH_BUDGET, MAX_BATCH_SIZE = 1 << 22, 128
 
 
@@ -47,13 +47,14 @@ def write_rationales(workspace: Workspace, folder: Path) -> None:
     if tuning:
         views += [(case, 0) for case, _ in draw(tuning, min(settings.tuning_examples, len(tuning)), seed, group)]
     teach = _by_attribution if settings.teacher == "attribution" else _by_llm
-    _write(store.cases, teach(workspace, views, folder), folder / RATIONALES_FILE)
+    save_rationales(store.cases, teach(workspace, views, folder), folder)
 
 
 @on_main
-def _write(cases: list[Case], responses: Iterable[tuple], path: Path) -> None:
+def save_rationales(cases: list[Case], responses: Iterable[tuple], folder: Path) -> None:
+    """Each response is one of `cases`, and then the other fields of a `Rationale`."""
     index_of = {case: index for index, case in enumerate(cases)}
-    with path.open("w") as file:
+    with (folder / RATIONALES_FILE).open("w") as file:
         for case, view, *response in responses:
             file.write(json.dumps(asdict(Rationale(index_of[case], view, *response))) + "\n")
 
@@ -70,11 +71,7 @@ def attribute_views(
     model, bf16, settings = model.to(processes().device).eval(), has_bf16(), workspace.recipe
     tune_attention(model, bf16)
     order = sorted(range(len(views)), key=lambda index: workspace.length(views[index][0]))
-    width = max(
-        model.config.global_memory_size * model.config.hidden_size,
-        workspace.length(views[order[-1]][0]) * model.config.ehr_hidden_size // 4,
-    )
-    size = max(1, min(MAX_BATCH_SIZE, BATCH_BUDGET // width))
+    size = _batch_size(model.config, workspace.length(views[order[-1]][0]))
 
     def attribute_share(indices: Sequence[int]) -> list[Attribution]:
         found: list[Attribution] = []
@@ -88,6 +85,12 @@ def attribute_views(
 
     found = dict(zip(order, shared_map(attribute_share, order), strict=True))
     return [found[index] for index in range(len(views))]
+
+
+def _batch_size(config: GlocEhrConfig, positions: int) -> int:
+    """A record's gradient takes room in the backbone and, with the square of its positions, in the encoder."""
+    room = max(config.global_memory_size * config.hidden_size, config.ehr_num_attention_heads * positions**2 // 32)
+    return max(1, min(MAX_BATCH_SIZE, BATCH_BUDGET // room))
 
 
 def _by_attribution(workspace: Workspace, views: list[tuple[Case, int]], _: Path) -> list[tuple]:
