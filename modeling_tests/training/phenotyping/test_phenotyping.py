@@ -64,7 +64,9 @@ def trained(monkeypatch):
     def watch(trainer, description):
         fit(trainer, description)
         if trainer.state.global_step:
-            seen[trainer.args.output_dir.split("/")[-2]] = trainer.data_collator(trainer.train_dataset)["labels"]
+            seen[trainer.args.output_dir.split("/")[-2].removesuffix(".partial")] = trainer.data_collator(
+                trainer.train_dataset
+            )["labels"]
 
     monkeypatch.setattr(loops, "fit", watch)
     return seen
@@ -122,7 +124,7 @@ def test_only_what_a_change_affects_is_trained_again(source, run, tmp_path, trai
     run_phenotyping(source, out, load_settings(None, changed, ["heart=ICD10CM/I00-I99", "pressure=ICD10CM/I10"]))
     assert list(trained) == ["hb_finetuning", "leafo_finetuning"]
     assert torch.equal(*trained.values())
-    assert len(list((out / "stages" / "hb_finetuning").iterdir())) == 1
+    assert not list((out / "stages").glob("*.partial"))
 
 
 def test_the_pretraining_script_leaves_what_phenotyping_goes_on_from(source, tmp_path, trained):

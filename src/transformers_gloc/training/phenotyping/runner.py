@@ -1,22 +1,25 @@
 """Runs `gloc phenotype`. Earlier results stay in place until all of the new ones are written."""
 
 import json
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import yaml
-from rich.console import Console
+from transformers import PreTrainedModel
 
+from ...distributed import on_main, processes
 from ...errors import InputError
 from ...evaluation.phenotype_report import write_phenotype_report
 from ...evaluation.phenotype_scores import metric_rows, score_classes
 from ...folders import replacing
+from ...models import HBertForPhenotyping
 from ..claiming import claimed
+from ..launch import check_batches
 from ..loop import quiet_libraries
+from ..stage_folders import console
 from .baselines import logistic_regression, look_up
 from .loops import read_visits
 from .patients import write_patients
@@ -24,7 +27,6 @@ from .settings import PhenotypeSettings
 from .study import Study
 
 MARKER = ".gloc-phenotype"
-console = Console(stderr=True, highlight=False, markup=False)
 
 
 @contextmanager
@@ -35,32 +37,47 @@ def open_study(source: Path, out: Path, settings: PhenotypeSettings) -> Iterator
         raise InputError(f"{source} does not exist.")
     if out.resolve().is_relative_to(source.resolve()) or source.resolve().is_relative_to(out.resolve()):
         raise InputError(f"The output {out} and the input {source} overlap. Give an output folder elsewhere.")
+    check_batches(settings, processes().num_processes)
     with claimed(out, MARKER):
         yield Study(source, out, settings)
 
 
 def run_pretraining(source: Path, out: Path, settings: PhenotypeSettings) -> None:
     """Pre-train only, into `pretrained/<system>`. `run_phenotyping` with the same settings goes on from there."""
-    with open_study(source, out, settings) as study, replacing(out, MARKER) as draft:
-        for system in settings.systems:
-            console.print(system, style="bold")
-            study.pretrained(system).save_pretrained(draft / "pretrained" / system)
-            study.processor(system).save_pretrained(draft / "pretrained" / system)
+    with open_study(source, out, settings) as study:
+        _publish_pretrained(study, {system: study.pretrained(system) for system in settings.systems})
 
 
 def run_phenotyping(source: Path, out: Path, settings: PhenotypeSettings) -> None:
     """Train each system, score it beside the baselines, and describe the patients with the first."""
-    with open_study(source, out, settings) as study, replacing(out, MARKER) as draft:
-        visits, phenotypes, shown = study.visits, study.phenotypes, _shown_classes(study)
+    with open_study(source, out, settings) as study:
+        shown = _shown_classes(study)
+        _score(study, {system: study.finetuned(system) for system in dict.fromkeys(settings.systems)}, shown)
+
+
+@on_main
+def _publish_pretrained(study: Study, models: Mapping[str, PreTrainedModel]) -> None:
+    with replacing(study.out, MARKER) as draft:
+        _save(study, models, draft / "pretrained")
+
+
+def _save(study: Study, models: Mapping[str, PreTrainedModel], folder: Path) -> None:
+    for system, model in models.items():
+        model.save_pretrained(folder / system)
+        study.processor(system).save_pretrained(folder / system)
+
+
+@on_main
+def _score(study: Study, models: dict[str, HBertForPhenotyping], shown: dict[str, np.ndarray]) -> None:
+    with replacing(study.out, MARKER) as draft:
+        _save(study, models, draft / "models")
+        visits, phenotypes, settings = study.visits, study.phenotypes, study.settings
         held_out = visits.rows("held_out")
         labels, coded = phenotypes.members[visits.patient[held_out]].toarray(), phenotypes.coded[held_out].toarray()
         tables: dict[str, np.ndarray] = {}
         embeddings = None
-        for system in dict.fromkeys(settings.systems):
-            console.print(system, style="bold")
-            model, processor = study.finetuned(system), study.processor(system)
-            model.save_pretrained(draft / "models" / system)
-            processor.save_pretrained(draft / "models" / system)
+        for system, model in models.items():
+            processor = study.processor(system)
             if embeddings is None:
                 states = read_visits(model, processor, visits, np.arange(len(visits.patient)), classify=False)
                 embeddings = (visits.of_patients @ states) / visits.of_patients.sum(axis=1)[:, None]
@@ -74,7 +91,6 @@ def run_phenotyping(source: Path, out: Path, settings: PhenotypeSettings) -> Non
         tables["logistic_regression"] = score_classes(logistic_regression(visits, phenotypes, held_out), labels, coded)
         metrics = metric_rows(tables, phenotypes.names, phenotypes.training_share < settings.results.rare_share)
         _write_results(study, draft, metrics, embeddings, shown)
-    _remove_superseded(study)
 
 
 def _shown_classes(study: Study) -> dict[str, np.ndarray]:
@@ -122,12 +138,3 @@ def _write_results(
         },
         rare_share=settings.results.rare_share,
     )
-
-
-def _remove_superseded(study: Study) -> None:
-    """Delete what the same steps left with other settings."""
-    steps = (study.pretraining_folder, study.finetuning_folder)
-    for current in [study.folder("data"), *(step(system) for system in study.settings.systems for step in steps)]:
-        for folder in current.parent.glob("*"):
-            if folder != current:
-                shutil.rmtree(folder, ignore_errors=True)
