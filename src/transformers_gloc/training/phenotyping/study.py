@@ -66,7 +66,7 @@ class Study:
         settings = self.settings.codes
         if not (codes := self.visits.training_codes(settings.min_patients)):
             raise InputError(f"No code has {settings.min_patients} training patients. Lower codes.min_patients.")
-        tree = build_tree(self.hierarchy, codes, others=(), max_depth=settings.max_depth)
+        tree = build_tree(self.hierarchy, codes, max_depth=settings.max_depth)
         return {True: tree, False: leaves_of(tree, codes)}
 
     def processor(self, system: str) -> HBertProcessor:
