@@ -13,6 +13,10 @@ from transformers_gloc.training.backbone import train_tokenizer
 START = datetime(2024, 3, 1, 8)
 CUT = START + timedelta(hours=24)
 QUESTION = "Will this patient die in hospital?"
+TEMPLATES = [
+    "Will {test} be {direction} in the next {horizon} hours?",
+    "Will this patient's {test} be {direction} in the next {horizon} hours?",
+]
 BACKBONE = {
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -32,6 +36,8 @@ EHR = {
     "resampler_num_heads": 2,
     "local_memory_size": 4,
     "local_text_tokens": 3,
+    "use_mean_state": True,
+    "use_pointer": True,
 }
 STEPS = {"max_steps": 3, "batch_size": 4, "checkpoints": 3, "bf16": False}
 RECIPE = {
@@ -39,7 +45,9 @@ RECIPE = {
     "backbone": {"hidden_size": 32, "num_layers": 2, **STEPS, "max_steps": 30},
     "descriptions": {"size": 16},
     "encoder": {"hidden_size": 16, "value_size": 8, **STEPS},
+    "questions": {"moments": 40},
     "warmup": STEPS,
+    "distillation": {**STEPS, "encoders": 2},
     "interface": {"global_memory_size": 2, "local_memory_size": 6, "global_layers": [0], "local_layers": [1]},
     "global_alignment": STEPS,
     "local_alignment": STEPS,
@@ -79,6 +87,7 @@ def processor(tokenizer=None, **settings):
     platt = {"direct": [0.5, -1.0], "reasoning": [0.7, -1.0]}
     task = TaskSpec(QUESTION, "admission", 24, [18, 30], 0.25, platt, is_calibrated=True)
     settings = {"global_memory_size": 3, "tasks": {"mortality": task}, "open_questions": False, **settings}
+    settings = {"templates": TEMPLATES, "horizons": [6, 24], "template_prevalence": 0.2, **settings}
     return GlocEhrProcessor(tokenizer, words, **settings)
 
 

@@ -68,9 +68,9 @@ def start_reading(
 
 
 def _opening(text: ResponseFormat, rows: Sequence[list[int]], memory: EhrMemory) -> int:
-    """How many tokens, to the end of the memory, all rows have in common. 0 if that would save nothing."""
+    """How many tokens, to the end of the memory, all rows have in common. 0 with no record to share, or in training."""
     opening = [*text.before, *text.placeholder]
-    is_shared = len(memory.record_ids.unique()) < len(rows)
+    is_shared = not torch.is_grad_enabled() and len(memory.record_ids.unique()) < len(rows)
     return len(opening) * (
         is_shared and all(row[: len(opening)] == opening and row[len(opening) + 1 :] for row in rows)
     )

@@ -50,7 +50,7 @@ def distil_encoder(workspace: Workspace, folder: Path) -> None:
     if steps := count_steps(settings, len(cases)):
         encoders = [load_classifier(workspace, "warmup")]
         encoders += [train_classifier(workspace, folder / f"teacher_{n}", n) for n in range(1, settings.encoders)]
-        collate = Collator(workspace, _grow_trees(workspace) if settings.lightgbm_share else [])
+        collate = Collator(workspace, grow_trees(workspace) if settings.lightgbm_share else [])
         examples = Examples(workspace.schedule(cases, settings, steps), [], collate)
         arguments = make_arguments(TrainingArguments, settings, folder / "loop", steps, workspace.recipe.seed, None)
         teachers = {"encoders": encoders, "tree_share": settings.lightgbm_share}
@@ -59,7 +59,7 @@ def distil_encoder(workspace: Workspace, folder: Path) -> None:
 
 
 @on_main
-def _grow_trees(workspace: Workspace) -> list[TreeTeacher]:
+def grow_trees(workspace: Workspace) -> list[TreeTeacher]:
     trees, seed = [], workspace.recipe.seed
     for task in workspace.dataset.tasks:
         cases = workspace.store.labelled("train", task)

@@ -236,6 +236,8 @@ class Grpo(ModelLoop, Reward, Thinning):
     epsilon: PositiveFloat = 0.2
     #: Share of a finding's credit that follows its effect on the direct answer, and not its rarity.
     attribution_share: Share = 0
+    #: Share of the answer and replay losses' target that is the SFT model's direct probability, and not the label.
+    soft_targets: Share = 0
     answer_weight: NonNegativeFloat = 1
     sufficiency_weight: NonNegativeFloat = 0.5
     replay_weight: NonNegativeFloat = 1
