@@ -97,7 +97,10 @@ class GlocGrpoTrainer(LoopTrainer, GRPOTrainer):
         if "encoder" in self.settings.train:
             return model.model.encode_records(**ehr_inputs)
         if not self.encoded.keys() >= set(examples):
-            for example, record, states in zip(examples, records, model.model.ehr_encoder(**ehr_inputs), strict=True):
+            read = model.model.ehr_encoder(
+                **{name: ehr_inputs[name] for name in ("ehr_attention_mask", *records[0].inputs)}
+            )
+            for example, record, states in zip(examples, records, read, strict=True):
                 self.encoded[example] = states[: len(record)].detach()
         states = pad_sequence([self.encoded[example] for example in examples], batch_first=True)
         return model.model.encode_records(ehr_states=states, **ehr_inputs)
