@@ -11,13 +11,20 @@ from transformers_gloc.distributed import on_main, processes
 from transformers_gloc.training import grpo
 from transformers_gloc.training.loop import fit
 from transformers_gloc.training.loop_trainer import LoopTrainer
+from transformers_gloc.training.phenotyping.runner import run_phenotyping
+from transformers_gloc.training.phenotyping.settings import load_settings
 from transformers_gloc.training.recipe import load_recipe
 from transformers_gloc.training.runner import run_recipe
 
 #: With so large an epsilon and no clipping, the change of a weight is all but a weighted sum of its gradients.
 LINEAR = "adam_epsilon: 100, max_grad_norm: 0, load_best_model_at_end: false"
+AS_ON_A_GPU = "dataloader_num_workers: 1, dataloader_multiprocessing_context: fork"
 COMPARED = {
-    "sft": [f"sft.trainer={{{LINEAR}, gradient_accumulation_steps: 3}}", "sft.learning_rate=1", "sft.weight_decay=0"],
+    "sft": [
+        f"sft.trainer={{{LINEAR}, {AS_ON_A_GPU}, gradient_accumulation_steps: 3}}",
+        "sft.learning_rate=1",
+        "sft.weight_decay=0",
+    ],
     "direct": [f"direct.trainer={{{LINEAR}}}", "direct.learning_rate=10", "direct.weight_decay=0"],
 }
 THRIFTY = "{lora_rank: 2, bf16: true, trainer: {activation_checkpointing: true, gradient_accumulation_steps: 4}}"
@@ -59,6 +66,9 @@ def main(folder, recipe, source):
     on_main((whole.out / "metrics.json").rename)(folder / "metrics.json")
     on_main((whole.folder("sft") / "model.safetensors").rename)(folder / "unkilled.safetensors")
     run_killed_once(whole.out, whole.recipe, "sft", 1)
+
+    brief = [f"{loop}={{max_steps: 2, batch_size: 4, checkpoints: 1}}" for loop in ("pretraining", "finetuning")]
+    run_phenotyping(source, folder / "phenotypes", load_settings(None, ["model.hidden_size=16", *brief]))
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE
 
 def start(*arguments):
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, env=os.environ | ON_LOOPBACK, capture_output=True, text=True, timeout=900)
+    return subprocess.run(command, env=os.environ | ON_LOOPBACK, capture_output=True, text=True, timeout=600)
 
 
 def free_port():
@@ -88,6 +88,7 @@ def test_a_killed_stage_ends_as_if_it_had_not_been_with_lora_bf16_and_checkpoint
 def test_every_stage_runs_and_each_shared_rationale_cites_its_own_record(two_processes, tiny_recipe):
     systems = {row["system"] for row in json.loads((two_processes / "metrics.json").read_text())}
     assert {"direct", "reasoning", "lightgbm_counts", "gru"} <= systems
+    assert (two_processes / "phenotypes" / "embeddings.parquet").exists()
     run = Workspace(load_recipe(tiny_recipe), two_processes / "whole")
     assert len(rationales := read_rationales(run)) == 28
     for rationale in rationales:
