@@ -31,6 +31,8 @@ from transformers_gloc.training.recipe import load_recipe
 from transformers_gloc.training.runner import run_recipe
 from transformers_gloc.training.settings import Loop, Recipe
 
+from .speed import print_row, run_all
+
 QWEN3 = {
     "vocab_size": 151_936,
     "hidden_size": 2048,
@@ -156,10 +158,8 @@ def main() -> None:
                 print(f"{name:8}{row['stage']:18}{figures}", flush=True)
             shutil.rmtree(out)
     if arguments.speed:
-        from .speed import run_all
-
         for row in run_all(arguments.scratch, device):
-            print("{what}, {records}: {ours:.4g} against {peer:.4g} {unit}, {ratio:.1f} times as fast".format(**row))
+            print_row(row)
 
 
 if __name__ == "__main__":

@@ -9,5 +9,3 @@ mixed_precision: "no"
 fsdp_config:
   fsdp_version: 2
   fsdp_state_dict_type: FULL_STATE_DICT
-  # Every process needs the weights outside the loops too, for attribution and as GRPO's reference.
-  fsdp_cpu_ram_efficient_loading: false

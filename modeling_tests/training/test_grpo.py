@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -84,7 +86,8 @@ def test_the_reference_loss_and_gradients_are_those_of_the_plain_trainer(build, 
     results = []
     for kind in (GlocGrpoTrainer, PlainGrpoTrainer):
         trainer = build(["grpo.temperature=0.8"], kind)
-        text = trainer.text
+        text, pointed_at = trainer.text, replace(trainer.examples[1].positions(), asked=1, direction=1)
+        trainer.examples[1].positions = lambda record=pointed_at: record
         written = [
             text.chain(["Sepsis", "Gout"], "Grave.") + text.ending(True),
             text.chain(["Sepsis", "Anemia"], "Mild.") + text.ending(False),

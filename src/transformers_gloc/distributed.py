@@ -3,6 +3,7 @@
 Every process runs the same code. What writes, or cannot be shared, goes through `on_main`.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from datetime import timedelta
@@ -14,7 +15,8 @@ from accelerate import PartialState
 from torch import distributed
 
 Arguments = ParamSpec("Arguments")
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 #: How long a training step waits for another process, which may be writing a checkpoint.
 STEP_TIMEOUT = timedelta(hours=1)
 _is_alone = ContextVar("is_alone", default=False)
@@ -22,6 +24,8 @@ _is_alone = ContextVar("is_alone", default=False)
 
 def processes() -> PartialState:
     """This process's `device` and `process_index`, and the `num_processes`. The first call joins the others."""
+    # An accelerate config may ask that only the first process load weights. The rest would work with empty ones.
+    os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
     return PartialState(cpu=not torch.cuda.is_available(), timeout=STEP_TIMEOUT)
 
 

@@ -2,6 +2,7 @@
 
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 from trl import GRPOConfig
 
@@ -27,7 +28,7 @@ def make_trainer(
     workspace: Workspace, model: GlocEhrForCausalLM, folder: Path, steps: int, trainer: type = GlocGrpoTrainer
 ) -> GlocGrpoTrainer:
     settings = workspace.recipe.grpo
-    own = {
+    own: dict[str, Any] = {
         "rows": settings.completions,
         "num_generations": settings.completions,
         "max_completion_length": settings.max_completion_tokens,

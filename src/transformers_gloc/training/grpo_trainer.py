@@ -139,7 +139,7 @@ class GlocGrpoTrainer(LoopTrainer, GRPOTrainer):
         pairs = zip(groups.of_row, completions, strict=True)
         return packed, [packed.add(group, prompts[group], ids, self.temperature) for group, ids in pairs]
 
-    def batch_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+    def batch_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
         """One pass gives the policy and both answers with the record, and a second that from the bullets alone."""
         text, settings, groups = self.text, self.settings, Groups(inputs["images"])
         completions = _unpadded(inputs["completion_ids"], inputs["completion_mask"])

@@ -44,7 +44,7 @@ class LoopTrainer(GuardedTrainer, Trainer):
         self.given_model = model
         super().__init__(deepcopy(model.cpu()) if wants_fsdp() else model, *args, **kwargs)
 
-    def batch_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def batch_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """As `Trainer.compute_loss`, with the unwrapped model and under autocast."""
         return super().compute_loss(model, inputs, *args, **kwargs)
 
@@ -52,7 +52,7 @@ class LoopTrainer(GuardedTrainer, Trainer):
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         return self.as_one_pass(model, lambda bare: self.batch_loss(bare, inputs, *args, **kwargs))
 
-    def as_one_pass(self, model: nn.Module, job: Callable[[nn.Module], Result]) -> Result:
+    def as_one_pass(self, model: nn.Module, job: Callable[[Any], Result]) -> Result:
         """Run `job` in the place of the model's forward pass, the only thing that DDP and FSDP2 watch."""
         with self.accelerator.autocast():
             if not isinstance(model, DistributedDataParallel | FSDPModule):

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from trl import SFTConfig, SFTTrainer
 
+from ..models import GlocEhrForCausalLM
 from ..models.ehr_positions import Positions, pad_positions
 from ..models.modeling_ehr_memory import EhrMemory, Selection
 from ..models.modeling_gloc_ehr import pop_ehr_inputs
@@ -81,7 +82,7 @@ class TextTrainer(LoopTrainer, SFTTrainer):
         self.positions_a_batch = self.accelerator.reduce(positions.to(self.args.device), "mean")
         return batches, tokens
 
-    def batch_loss(self, model: nn.Module, inputs: dict, return_outputs: bool = False, **kwargs: Any) -> torch.Tensor:
+    def batch_loss(self, model: Any, inputs: dict, return_outputs: bool = False, **kwargs: Any) -> torch.Tensor:
         goal, marked, ehr_inputs = self.objective, inputs["marked"], pop_ehr_inputs(inputs)
         forced, barred = (marked if wanted else None for wanted in (goal.force_marked, goal.bar_marked))
         selection = Selection(goal.local_memory_size, goal.soft, forced, barred)
@@ -98,7 +99,7 @@ class TextTrainer(LoopTrainer, SFTTrainer):
         loss = super().batch_loss(lambda **_: outputs, inputs, **kwargs)
         return loss + (extra + answer_loss) / (self.current_gradient_accumulation_steps if model.training else 1)
 
-    def _score(self, model: nn.Module, inputs: dict, memory: EhrMemory) -> tuple[SimpleNamespace, Any]:
+    def _score(self, model: GlocEhrForCausalLM, inputs: dict, memory: EhrMemory) -> tuple[SimpleNamespace, Any]:
         """What TRL reads of a forward pass, and the loss on the teacher's probability after the chain and without one.
 
         A hard Yes or No would teach the model to be sure, and the order of its probabilities would be lost.
@@ -140,7 +141,7 @@ def train_on_text(
     """Train in place and, if `examples` has tuning ones, keep the checkpoint with their lowest loss."""
     data = examples.trainer_arguments()
     stop_on = "loss" if data["eval_dataset"] else None
-    own = {"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
+    own: dict[str, Any] = {"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
     arguments = make_arguments(SFTConfig, settings, folder, steps, workspace.recipe.seed, stop_on, **own)
     # Top-k passes no gradient to the scores, so under plain hard selection the selector is frozen.
     with training_only(model, settings, [] if objective.soft or objective.force_marked else ["selector"]) as can_learn:

@@ -1,5 +1,6 @@
 """The networks that learn from labels alone: GRU, RETAIN, and the pre-trained encoder fine-tuned (EHR-BERT)."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -11,7 +12,7 @@ from transformers import set_seed
 from ...errors import InputError
 from ...models.ehr_positions import pad_positions
 from ..encoder import ENCODER_FILE
-from ..label_trainer import LogOdds, prevalence, train_on_labels
+from ..label_trainer import prevalence, train_on_labels
 from ..settings import Warmup
 from ..warmup import EncoderClassifier
 from ..workspace import Workspace
@@ -46,7 +47,7 @@ def run_ehr_bert(workspace: Workspace, tasks: list[str], folder: Path, multi_tas
 def _fit_and_predict(
     workspace: Workspace,
     model: nn.Module,
-    log_odds: LogOdds,
+    log_odds: Callable[..., torch.Tensor],
     settings: Warmup,
     folder: Path,
     only_task: str | None,
@@ -59,7 +60,8 @@ def _fit_and_predict(
     train_on_labels(workspace, model, log_odds, settings, loop, description, only_task)
     device, size = next(model.eval().parameters()).device, settings.batch_size
     for task in asked:
-        cases, task_id, scores = held_out_cases(workspace, task), list(workspace.dataset.tasks).index(task), []
+        cases, task_id = held_out_cases(workspace, task), list(workspace.dataset.tasks).index(task)
+        scores: list[float] = []
         for start in range(0, len(cases), size):
             batch = [workspace.positions(case) for case in cases[start : start + size]]
             with torch.no_grad():
