@@ -8,7 +8,7 @@ import torch
 from transformers_gloc.models import GlocEhrConfig, GlocEhrForCausalLM, GlocEhrProcessor
 from transformers_gloc.models.ehr_tasks import TaskSpec
 from transformers_gloc.models.ehr_vocabulary import NUM_QUANTILES, Concept, EhrVocabulary
-from transformers_gloc.training.backbone import train_tokenizer
+from transformers_gloc.training.tokenizer import train_tokenizer
 
 START = datetime(2024, 3, 1, 8)
 CUT = START + timedelta(hours=24)

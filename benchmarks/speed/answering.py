@@ -1,4 +1,4 @@
-"""Direct answers through the pipeline, against the same backbone reading the record as text, and against separate calls.
+"""The pipeline's direct answers, against the same backbone reading the record as text, and against separate calls.
 
 Each side starts from the record's Arrow rows and runs in the same precision. Weights beyond the backbone's are random,
 which a direct answer's time does not depend on. On a CPU, text is so slow that the peer reads fewer records: those of

@@ -42,7 +42,7 @@ BRIEF = [
     *(f"{stage}.max_steps=0" for stage in SKIPPED),
     "backbone.max_steps=60",
     "sft={epochs: 4, max_steps: 200, batch_size: 16, soft_share: 0, checkpoints: 1}",
-    "grpo={attribution_share: 0, trainer: {save_strategy: 'no'}}",
+    "grpo={attribution_share: 0, soft_targets: 0, trainer: {save_strategy: 'no'}}",
 ]
 INPUTS = {
     "cpu": [],

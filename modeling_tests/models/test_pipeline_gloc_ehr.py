@@ -12,7 +12,7 @@ from transformers_gloc.models import EhrQuestionAnsweringPipeline, GlocEhrForCau
 from transformers_gloc.models.answer_scoring import answer_log_odds
 from transformers_gloc.models.grounded_decoding import Chain
 from transformers_gloc.models.pipeline_gloc_ehr import Reply
-from transformers_gloc.training.backbone import train_tokenizer
+from transformers_gloc.training.tokenizer import train_tokenizer
 
 CASE = {"record": tiny.record(4), "task": "mortality", "prediction_time": "2024-03-02 08:00"}
 WITHOUT_THE_PACKAGE = """

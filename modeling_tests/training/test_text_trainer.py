@@ -9,11 +9,11 @@ from modeling_tests import tiny
 from transformers_gloc.models.answer_scoring import answer_log_odds
 from transformers_gloc.models.ehr_positions import pad_positions
 from transformers_gloc.models.modeling_ehr_memory import Selection
-from transformers_gloc.training.backbone import train_tokenizer
 from transformers_gloc.training.loop import make_arguments
 from transformers_gloc.training.sampling import Examples
 from transformers_gloc.training.settings import Loop
 from transformers_gloc.training.text_trainer import Objective, TextExample, TextTrainer, collate_text
+from transformers_gloc.training.tokenizer import train_tokenizer
 
 
 def plain_loss(model, text, examples, goal):

@@ -1,25 +1,23 @@
 """Stage `backbone`: fetch a pretrained language model, or train a small Qwen3 and its tokenizer on the spot."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM, TrainingArguments
+from transformers import AutoTokenizer, Qwen3Config, Qwen3ForCausalLM, TrainingArguments
 
 from ..distributed import on_main
 from ..errors import InputError
-from ..models.ehr_positions import EARLIER
-from ..models.response_format import NO, PLACEHOLDER, TAGS, YES, ResponseFormat, pad_left
+from ..models.response_format import NO, YES, ResponseFormat, pad_left
+from .case_store import Case
 from .hospital_course import CONCEPT_PROMPT, COURSE_PROMPT, compose_course
 from .loop import fit, make_arguments
 from .loop_trainer import LoopTrainer
 from .questions import fixed_phrases
 from .sampling import Examples, count_steps, draw, examples_a_step
-from .teachers.attribution import PHRASES, word_reasoning
+from .teachers.attribution import word_reasoning
+from .tokenizer import shared_text, train_tokenizer
 from .workspace import Workspace
 
-PAD, END = "<|pad|>", "<|end|>"
 MAX_TOKENS = 128
 SAMPLED_STAYS = 2000
 
@@ -34,14 +32,16 @@ def build_backbone(workspace: Workspace, folder: Path) -> None:
         return
     if settings.hidden_size % (2 * settings.num_heads):
         raise InputError("backbone.hidden_size must be a multiple of twice backbone.num_heads.")
-    descriptions, courses, responses = _corpus(workspace)
+    stays = workspace.store.stays("train")
+    stays = [stay for stay, _ in draw(stays, min(len(stays), SAMPLED_STAYS), seed)]
+    descriptions, (courses, responses) = workspace.vocabulary.typed_descriptions(), _corpus(workspace, stays)
     questions = [COURSE_PROMPT, CONCEPT_PROMPT, *(task.question for task in workspace.dataset.tasks.values())]
     phrases = fixed_phrases(workspace.recipe.questions.templates) if workspace.store.questions("train") else []
-    # A phrase becomes one token only if it recurs, so a rare word of a note stays in pieces. Ours are repeated.
+    # A phrase becomes one token only if it recurs, so ours are repeated.
     recurring = workspace.recipe.vocabulary.min_patients
-    tokenizer = on_main(train_tokenizer)(
-        [*descriptions, *questions, YES, NO] * recurring + courses, settings.vocab_size, recurring, phrases
-    )
+    texts = [*descriptions, *questions, YES, NO] * recurring + shared_text(stays, recurring)
+    texts += [course for stay, course in zip(stays, courses, strict=True) if not stay.course]
+    tokenizer = on_main(train_tokenizer)(texts, settings.vocab_size, recurring, phrases)
     text = ResponseFormat(tokenizer, 0)
     rows = [[*text.encode(line)[:MAX_TOKENS], tokenizer.eos_token_id] for line in descriptions + courses]
     rows += [text.chain(list(effects), word_reasoning(effects)) + text.ending(yes) for effects, yes in responses]
@@ -73,39 +73,13 @@ def build_backbone(workspace: Workspace, folder: Path) -> None:
     on_main(tokenizer.save_pretrained)(folder)
 
 
-def train_tokenizer(
-    texts: list[str], vocab_size: int, min_frequency: int = 2, phrases: Sequence[str] = ()
-) -> PreTrainedTokenizerFast:
-    """A byte-level BPE that may merge a whole clause, so that a finding is two tokens: its name and its qualifier."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(r"\n|(?<![^\n])-|[.:;](?!\S)"), "isolated"),
-            pre_tokenizers.Split(Regex(", "), "merged_with_next"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size,
-        min_frequency=min_frequency,
-        special_tokens=[PAD, END, PLACEHOLDER],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator(texts, trainer)
-    tokenizer.add_tokens([*TAGS, *PHRASES, EARLIER, *phrases])
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=PAD, eos_token=END)
-
-
-def _corpus(workspace: Workspace) -> tuple[list[str], list[str], list[tuple[dict[str, float], bool]]]:
-    """Descriptions, hospital courses, and responses that cite findings at random to show the format."""
+def _corpus(workspace: Workspace, stays: list[Case]) -> tuple[list[str], list[tuple[dict[str, float], bool]]]:
+    """Hospital courses, and responses that cite findings at random to show the format."""
     vocabulary, random = workspace.vocabulary, np.random.default_rng(workspace.recipe.seed)
-    stays = workspace.store.stays("train")
     courses, responses = [], []
-    for stay, _ in draw(stays, min(len(stays), SAMPLED_STAYS), workspace.recipe.seed):
+    for stay in stays:
         positions = workspace.positions(stay)
         courses.append(stay.course or compose_course(positions, vocabulary))
         cited = random.permutation(list(positions.findings(vocabulary)))[:5].tolist()
         responses.append(({finding: random.normal() for finding in cited}, random.random() < 0.5))
-    return vocabulary.typed_descriptions(), courses, responses
+    return courses, responses

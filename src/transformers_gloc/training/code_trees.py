@@ -1,6 +1,6 @@
 """The part of a hierarchy that a model is given."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,10 @@ from ..models.ehr_vocabulary import FIRST_CONCEPT_ID, Concept, EhrVocabulary
 from ..models.processing_hbert import pad_rows
 
 
-def build_tree(
-    hierarchy: Hierarchy, codes: Collection[str], others: Iterable[str] = (), max_depth: int | None = None
-) -> CodeTree:
+def build_tree(hierarchy: Hierarchy, codes: Collection[str], max_depth: int | None = None) -> CodeTree:
     """The training `codes` with their ancestors, down to `max_depth`.
 
-    The tree also remembers the nearest nodes of `others`, and of the ICD codes that it could not place by itself.
+    The tree also remembers the nearest nodes of the standard ICD codes that it could not place by itself.
     """
     nodes = hierarchy.in_order({node for code in codes for node in hierarchy.path(code, max_depth)})
     number = {node: index for index, node in enumerate(nodes)}
@@ -30,7 +28,7 @@ def build_tree(
     tree = CodeTree(
         nodes, list(map(hierarchy.title, nodes)), [[number[p] for p in hierarchy.parents(node)] for node in nodes]
     )
-    for code in sorted({*codes, *others, *hierarchy.standard_codes(systems)} - number.keys()):
+    for code in sorted({*codes, *hierarchy.standard_codes(systems)} - number.keys()):
         if nearest := hierarchy.nearest(code, number):
             tree.fallbacks[code] = [number[node] for node in nearest]
     return tree

@@ -14,14 +14,15 @@ from ..distributed import on_main
 from ..models import GlocEhrConfig
 from ..models.ehr_events import Events
 from ..models.ehr_positions import Positions, pad_positions
-from ..models.ehr_vocabulary import MASK_ID, EhrVocabulary
-from ..models.modeling_ehr_encoder import EhrEncoder
+from ..models.ehr_vocabulary import MASK_ID, STATISTICS, EhrVocabulary
+from ..models.modeling_ehr_encoder import EhrEncoder, normal_scores
 from ..models.modeling_gloc_ehr import GlocEhrPreTrainedModel
 from .case_store import Case
 from .descriptions import DESCRIPTIONS_FILE
 from .loop import fit, make_arguments
 from .loop_trainer import LoopTrainer
 from .sampling import Examples, count_steps
+from .views import thin
 from .workspace import Workspace
 
 ENCODER_FILE = "encoder.safetensors"
@@ -30,18 +31,24 @@ CONTRAST_TEMPERATURE = 0.07
 
 
 class EncoderForPretraining(GlocEhrPreTrainedModel):
-    def __init__(self, config: GlocEhrConfig, contrast_weight: float):
+    def __init__(self, config: GlocEhrConfig, contrast_weight: float, value_weight: float = 0):
         super().__init__(config)
-        self.contrast_weight = contrast_weight
+        self.contrast_weight, self.value_weight = contrast_weight, value_weight
         self.ehr_encoder = EhrEncoder(config)
         self.token_head = nn.Linear(config.ehr_hidden_size, config.ehr_vocab_size)
         self.description_head = nn.Linear(config.ehr_hidden_size, config.ehr_description_size)
+        self.value_head = nn.Linear(config.ehr_hidden_size, len(STATISTICS))
         self.post_init()
 
     accepts_loss_kwargs = False
 
-    def forward(self, labels: torch.Tensor, **ehr_inputs: torch.Tensor) -> dict[str, torch.Tensor]:
-        """`labels` is `(records, positions)`: the hidden token at a masked position, else -100."""
+    def forward(
+        self, labels: torch.Tensor, ranks: torch.Tensor | None = None, **ehr_inputs: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        """`labels` is `(records, positions)`: the hidden token at a masked position, else -100.
+
+        `ranks` holds the values from before the masking.
+        """
         is_masked = labels != -100
         wanted = is_masked.byte().argsort(dim=1, descending=True, stable=True)[:, : int(is_masked.sum(1).max())]
         states, targets = self.ehr_encoder(wanted=wanted, **ehr_inputs)[is_masked.gather(1, wanted)], labels[is_masked]
@@ -49,12 +56,16 @@ class EncoderForPretraining(GlocEhrPreTrainedModel):
         predicted = functional.normalize(self.description_head(states), dim=-1)
         similarities = predicted @ self.ehr_encoder.descriptions[distinct].T / CONTRAST_TEMPERATURE
         contrast = functional.cross_entropy(similarities, target_of)
-        return {"loss": functional.cross_entropy(self.token_head(states), targets) + self.contrast_weight * contrast}
+        loss = functional.cross_entropy(self.token_head(states), targets) + self.contrast_weight * contrast
+        if ranks is not None:
+            predicted = self.value_head(states).float()
+            loss = loss + self.value_weight * functional.mse_loss(predicted, normal_scores(ranks[is_masked]))
+        return {"loss": loss}
 
 
 def pretrain_encoder(workspace: Workspace, folder: Path) -> None:
     settings, seed = workspace.recipe.encoder, workspace.recipe.seed
-    model = EncoderForPretraining(workspace.config(), settings.contrast_weight)
+    model = EncoderForPretraining(workspace.config(), settings.contrast_weight, settings.value_weight)
     model.ehr_encoder.load_state_dict(load_file(workspace.folder("descriptions") / DESCRIPTIONS_FILE), strict=False)
     if workspace.ancestry is not None:
         model.ehr_encoder.load_state_dict(workspace.ancestry.buffers(), strict=False)
@@ -71,7 +82,10 @@ def collate_masked(workspace: Workspace, pairs: list[tuple[Case, int]]) -> dict[
     settings, vocabulary, batch = workspace.recipe.encoder, workspace.vocabulary, []
     for case, view in pairs:
         random = np.random.default_rng(view)
-        positions = workspace.processor.positions(sample_view(workspace.store.events(case.record), random))
+        events = thin(sample_view(workspace.store.events(case.record), random), settings, random)
+        positions = workspace.processor.positions(events)
+        if settings.value_weight and "ehr_values" in positions.inputs:
+            positions.inputs["ranks"] = positions.inputs["ehr_values"].copy()
         masked = choose_masked(positions, vocabulary, settings.mask_share, random)
         positions.inputs["labels"] = np.full(len(positions), -100)
         positions.inputs["labels"][masked] = positions.token_ids[masked]

@@ -4,6 +4,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+from scipy.special import expit
 from trl import GRPOConfig
 
 from ..models import GlocEhrForCausalLM
@@ -51,9 +52,9 @@ def _examples(workspace: Workspace, model: GlocEhrForCausalLM, count: int) -> li
     settings, vocabulary = workspace.recipe.grpo, workspace.vocabulary
     views = draw(workspace.asked("train"), count, workspace.recipe.seed, lambda case: (case.task, case.label))
     share = settings.attribution_share if settings.evidence_weight else 0
-    effects = (
-        [found.weights() for found in attribute_views(workspace, model, views, settings)] if share else [{}] * count
-    )
+    found = attribute_views(workspace, model, views, settings) if share or settings.soft_targets else []
+    effects = [attribution.weights() for attribution in found] or [{}] * count
+    probabilities = [float(expit(attribution.log_odds)) for attribution in found] or [0.5] * count
 
     @lru_cache(maxsize=2 * examples_a_step(settings))
     def positions(index: int) -> Positions:
@@ -71,6 +72,12 @@ def _examples(workspace: Workspace, model: GlocEhrForCausalLM, count: int) -> li
         }
 
     return [
-        GrpoExample(workspace.question(case), bool(case.label), partial(positions, index), partial(credits, index))
+        GrpoExample(
+            workspace.question(case),
+            bool(case.label),
+            partial(positions, index),
+            partial(credits, index),
+            probabilities[index],
+        )
         for index, (case, _) in enumerate(views)
     ]

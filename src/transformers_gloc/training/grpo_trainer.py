@@ -27,12 +27,16 @@ from .settings import Grpo
 
 @dataclass(eq=False)
 class GrpoExample:
-    """A prompt. `positions` makes its record when it is needed, and `credits` values each finding of that record."""
+    """A prompt. `positions` makes its record when it is needed, and `credits` values each finding of that record.
+
+    `probability` is the direct answer before GRPO, which the losses with the record can keep as a soft target.
+    """
 
     question: str
     label: bool
     positions: Callable[[], Positions]
     credits: Callable[[], dict[str, float]]
+    probability: float = 0.5
 
 
 class Groups:
@@ -160,8 +164,9 @@ class GlocGrpoTrainer(LoopTrainer, GRPOTrainer):
 
         loss = super().batch_loss(scores.padded(places, inputs["completion_ids"].shape[1]), inputs, *args, **kwargs)
         labels = loss.new_tensor([example.label for (example,) in inputs["images"]])
+        kept = loss.new_tensor([example.probability for (example,) in inputs["images"]])
         for name, values in log_odds.items():
-            part = binary_cross_entropy_with_logits(values, labels)
+            part = binary_cross_entropy_with_logits(values, labels.lerp(kept, settings.soft_targets * (name in asked)))
             self._metrics["train"][name].append(self.accelerator.reduce(part.detach(), "mean").item())
             weight = getattr(settings, name.replace("loss", "weight"))
             loss = loss + weight * part / self.current_gradient_accumulation_steps

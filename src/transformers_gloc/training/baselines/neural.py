@@ -11,8 +11,9 @@ from transformers import set_seed
 
 from ...errors import InputError
 from ...models.ehr_positions import pad_positions
+from ..case_store import prevalence
 from ..encoder import ENCODER_FILE
-from ..label_trainer import prevalence, train_on_labels
+from ..label_trainer import train_on_labels
 from ..settings import Warmup
 from ..warmup import EncoderClassifier
 from ..workspace import Workspace
