@@ -128,9 +128,10 @@ def _codes(dataset: PreparedDataset) -> list[tuple]:
         db.register("events", pyarrow.dataset.dataset(dataset.event_files))
         db.register("codes", dataset.codes())
         db.register("splits", dataset.splits())
-        query = """SELECT code, description, type, list(DISTINCT lower(trim(unit))) FILTER (unit IS NOT NULL), count(*),
-                   count(DISTINCT subject_id) FILTER (split = 'train')
-                   FROM events JOIN codes USING (code) JOIN splits USING (subject_id)
+        query = """SELECT code, description, type, list(DISTINCT lower(trim(unit))) FILTER (unit IS NOT NULL),
+                   sum(count), count(DISTINCT subject_id) FILTER (split = 'train')
+                   FROM (SELECT subject_id, code, unit, count(*) AS count FROM events GROUP BY ALL)
+                   JOIN codes USING (code) JOIN splits USING (subject_id)
                    WHERE split_part(code, '//', 1) NOT IN (?, ?) GROUP BY ALL ORDER BY code"""
         return db.execute(query, [DEATH, DISCHARGE]).fetchall()
 
