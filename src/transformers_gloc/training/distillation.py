@@ -26,7 +26,8 @@ from .views import mix, thin
 from .warmup import CLASSIFIER_FILE, load_classifier, train_classifier
 from .workspace import Workspace
 
-MAX_TREE_CASES = 100_000
+#: The trees learn from the same kind of random views as the encoders.
+TREE_VIEWS, MAX_TREE_ROWS = 6, 100_000
 
 
 class DistillationTrainer(LoopTrainer):
@@ -63,8 +64,9 @@ def grow_trees(workspace: Workspace) -> list[TreeTeacher]:
     trees, seed = [], workspace.recipe.seed
     for task in workspace.dataset.tasks:
         cases = workspace.store.labelled("train", task)
-        cases = [case for case, _ in draw(cases, min(len(cases), MAX_TREE_CASES), seed)]
-        trees.append(TreeTeacher([workspace.positions(case) for case in cases], cases, seed))
+        views = draw(cases, min(TREE_VIEWS * len(cases), MAX_TREE_ROWS), seed)
+        records = [workspace.positions(case, workspace.recipe.warmup, view) for case, view in views]
+        trees.append(TreeTeacher(records, [case for case, _ in views], seed))
     return trees
 
 

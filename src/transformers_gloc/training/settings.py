@@ -139,7 +139,7 @@ class Distillation(Loop, Thinning):
 
     epochs: NonNegativeFloat = 0
     encoders: PositiveInt = 4
-    lightgbm_share: Share = 0.4
+    lightgbm_share: Share = 0.5
     #: Share of the student's examples that are a mixture of two records.
     mixed_share: Share = 0.7
 

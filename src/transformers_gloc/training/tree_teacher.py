@@ -1,6 +1,7 @@
 """LightGBM on the encoder's own inputs, as a teacher. It is never part of a checkpoint."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import lightgbm
 import numpy as np
@@ -13,16 +14,21 @@ from .baselines.cases import labels_of, patient_folds
 from .case_store import Case
 
 #: Splits at random thresholds add up to a smooth function, which an encoder can follow.
-TEACHING = PARAMETERS | {"extra_trees": True, "learning_rate": 0.04, "max_bin": 31}
+TEACHING: dict[str, Any] = PARAMETERS | {"extra_trees": True, "learning_rate": 0.04, "max_bin": 127}
 FOLDS = 4
 
 
 class TreeTeacher:
-    """One task's trees. How many is chosen by cross-validation among the training patients."""
+    """One task's trees. How many is chosen by cross-validation among the training patients.
+
+    `records` may hold several random views of a case, which then count together as one.
+    """
 
     def __init__(self, records: Sequence[Positions], cases: Sequence[Case], seed: int):
         self.blocks = np.unique(np.concatenate([_blocks(record)[0] for record in records]))
-        labels, parameters = labels_of(cases), TEACHING | {"seed": seed}
+        labels, views = labels_of(cases), round(len(cases) / len(set(cases)))
+        parameters = TEACHING | {name: views * TEACHING[name] for name in ("min_data_in_leaf", "lambda_l2")}
+        parameters["seed"] = seed
         self.prior = logit(labels.mean())
         data, stopping = (
             lightgbm.Dataset(self._features(records), labels),
