@@ -85,9 +85,8 @@ def count_slot_masking(ask: EhrQuestionAnsweringPipeline, replies: Sequence[Repl
     for arm, mask in masks.items():
         hidden = replace(memory, local_mask=mask)
         chains = write_chains(model, text, prompts, hidden, None, max_tokens)
-        log_odds = answer_log_odds(model, text, [p + c.ids for p, c in zip(prompts, chains, strict=True)], hidden)
         kept[arm] = [len(target & set(chain.bullets)) for target, chain in zip(targets, chains, strict=True)]
-        shifts[arm] = [abs(value - reply.log_odds) for value, reply in zip(log_odds.tolist(), replies, strict=True)]
+        shifts[arm] = [abs(chain.log_odds - reply.log_odds) for chain, reply in zip(chains, replies, strict=True)]
     return [
         {
             **{f"slot_persistence_{arm}": (kept[arm][row], len(target)) for arm in masks},

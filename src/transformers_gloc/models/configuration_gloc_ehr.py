@@ -146,6 +146,8 @@ class GlocEhrConfig(Qwen3Config):
             raise ValueError(f"The backbone must be a Qwen3, or a Llama without MLP biases, not {backbone.model_type}.")
         inherited = {name: value for name, value in backbone.to_dict().items() if name in Qwen3Config.__annotations__}
         inherited.pop("layer_types", None)
+        settings.setdefault("ehr_token_id", backbone.vocab_size)
+        inherited["vocab_size"] = max(backbone.vocab_size, settings["ehr_token_id"] + 1)
         return cls(**{**inherited, "use_qk_norm": backbone.model_type == "qwen3", **settings})
 
 

@@ -54,12 +54,9 @@ class Positions:
 
     def asking_about(self, test: str | None, direction: int, vocabulary: EhrVocabulary) -> "Positions":
         """The same record, pointing at the latest position of `test` if it has one."""
-        found = np.flatnonzero(np.isin(self.inputs["ehr_concept_ids"], vocabulary.tests[test])) if test else ()
-        return (
-            replace(self, asked=int(found[0]), direction=direction)
-            if len(found)
-            else replace(self, asked=0, direction=0)
-        )
+        if test and len(found := np.flatnonzero(np.isin(self.inputs["ehr_concept_ids"], vocabulary.tests[test]))):
+            return replace(self, asked=int(found[0]), direction=direction)
+        return replace(self, asked=0, direction=0) if self.direction else self
 
     def record_rows(self, positions: list[int]) -> list[int]:
         return sorted(row for p in positions for row in self.rows[self.starts[p] : self.stops[p]].tolist())

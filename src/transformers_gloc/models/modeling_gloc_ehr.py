@@ -131,8 +131,9 @@ class GlocEhrModel(GlocEhrPreTrainedModel, Qwen3Model):
         mask = ehr_inputs["ehr_attention_mask"]
         states = self.ehr_encoder(**ehr_inputs) if ehr_states is None else ehr_states
         local = self.selector(states, mask, ehr_inputs["ehr_input_ids"], self.embed_tokens, selection or Selection())
-        latents, record_ids = self.resampler(states, mask), torch.arange(len(mask), device=mask.device)
-        memory = EhrMemory(latents, *local, record_ids, torch.zeros_like(latents[:, 0]))
+        latents = self.resampler(states, mask)
+        unasked = torch.arange(len(mask), device=mask.device), torch.zeros_like(latents[:, 0])
+        memory = EhrMemory(*(latents, *local, *unasked))
         memory = memory if ehr_record_ids is None else memory[ehr_record_ids]
         if ehr_asked is not None and self.pointer is not None:
             at, ranks = (memory.record_ids, ehr_asked[:, 0]), ehr_inputs.get("ehr_values")
@@ -225,10 +226,7 @@ class GlocEhrForCausalLM(GlocEhrPreTrainedModel, Qwen3ForCausalLM):
         `settings` are fields of `GlocEhrConfig`; `GlocEhrProcessor.model_settings` gives those that follow from a
         vocabulary. Unless `ehr_token_id` is one of the backbone's rows, a row is added for it.
         """
-        backbone_config = AutoConfig.from_pretrained(name_or_path)
-        settings.setdefault("ehr_token_id", backbone_config.vocab_size)
-        settings["vocab_size"] = max(backbone_config.vocab_size, settings["ehr_token_id"] + 1)
-        config = GlocEhrConfig.from_backbone(backbone_config, **settings)
+        config = GlocEhrConfig.from_backbone(AutoConfig.from_pretrained(name_or_path), **settings)
         backbone = AutoModelForCausalLM.from_pretrained(name_or_path, dtype=torch.float32)
         backbone.resize_token_embeddings(config.vocab_size, mean_resizing=False)
         model = cls(config)

@@ -96,7 +96,8 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
 
     def _queries(self, cases: Iterable[Any], shared: dict) -> Iterator[Query]:
         # A generator may change a record in place between two cases, so only a list's are known to be the same.
-        is_list, before, query = isinstance(cases, (list, tuple)), {}, None
+        is_list, query = isinstance(cases, (list, tuple)), None
+        before: dict[str, Any] = {}
         for case in (_whole_case(case, shared) for case in cases):
             is_same = is_list and case["record"] is before.get("record")
             if query and is_same and str(case.get("prediction_time")) == str(before.get("prediction_time")):
@@ -146,11 +147,9 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
         with torch.random.fork_rng(enabled=seed is not None):
             sampler = None if seed is None else _paper_sampler(seed)
             chains = write_chains(model, text, prompts, memory, findings, max_chain_tokens, sampler)
-        prefixes = [prompt + chain.ids for prompt, chain in zip(prompts, chains, strict=True)]
-        log_odds = answer_log_odds(model, text, prefixes, memory)
         replies = [
-            Reply(query, value, chain, _cited_positions(chain.bullets, query.findings))
-            for query, value, chain in zip(queries, log_odds.tolist(), chains, strict=True)
+            Reply(query, chain.log_odds, chain, _cited_positions(chain.bullets, query.findings))
+            for query, chain in zip(queries, chains, strict=True)
         ]
         if effects:
             ehr_inputs = pad_positions([query.positions for query in queries], model.device)

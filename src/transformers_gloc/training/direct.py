@@ -1,6 +1,7 @@
 """Stages `direct` and `single_task`: score Yes against No, with no rationale."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,7 +23,7 @@ def train_direct(workspace: Workspace, folder: Path, only_task: str | None = Non
     model, classifier = workspace.load_model("local_alignment"), load_classifier(workspace).to(processes().device)
     soft_targets = settings.soft_targets if warmup.epochs and warmup.max_steps else 0
 
-    def log_odds(trained: nn.Module, tasks: torch.Tensor, inputs: dict) -> tuple[torch.Tensor, torch.Tensor]:
+    def log_odds(trained: Any, tasks: torch.Tensor, inputs: dict) -> tuple[torch.Tensor, torch.Tensor]:
         prefixes = [prompt + text.chain() for prompt in inputs.pop("prompts")]
         asked = inputs.pop("ehr_asked", None)
         states = trained.base_model.ehr_encoder(**inputs)
@@ -47,8 +48,8 @@ def train_direct(workspace: Workspace, folder: Path, only_task: str | None = Non
 def _show_log_odds(projection: nn.Linear, head: nn.Linear) -> None:
     """Write each task's log-odds into the global memory along a random direction, where the backbone finds them."""
     directions = READOUT_SCALE * torch.randn(projection.out_features, head.out_features)
-    projection.weight += directions @ head.weight.cpu()
-    projection.bias += directions @ head.bias.cpu()
+    projection.weight.add_(directions @ head.weight.cpu())
+    projection.bias.add_(directions @ head.bias.cpu())
 
 
 def train_single_tasks(workspace: Workspace, folder: Path) -> None:

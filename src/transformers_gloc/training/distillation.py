@@ -54,7 +54,7 @@ def distil_encoder(workspace: Workspace, folder: Path) -> None:
         collate = Collator(workspace, grow_trees(workspace) if settings.lightgbm_share else [])
         examples = Examples(workspace.schedule(cases, settings, steps), [], collate)
         arguments = make_arguments(TrainingArguments, settings, folder / "loop", steps, workspace.recipe.seed, None)
-        teachers = {"encoders": encoders, "tree_share": settings.lightgbm_share}
+        teachers: dict[str, Any] = {"encoders": encoders, "tree_share": settings.lightgbm_share}
         fit(DistillationTrainer(student, arguments, **teachers, **examples.trainer_arguments()), "Student")
     on_main(save_file)(student.state_dict(), folder / CLASSIFIER_FILE)
 

@@ -46,7 +46,7 @@ def shared_text(stays: Iterable[Case], min_patients: int) -> list[str]:
 
     A tokenizer is published, and would otherwise keep a name that one patient's notes repeat.
     """
-    pieces = defaultdict(set)
+    pieces: dict[int, set[str]] = defaultdict(set)
     for stay in stays:
         clauses = re.split(f"{CLAUSE_END}|(?=, )", stay.course or "")
         pieces[stay.subject_id] |= {*clauses, *re.findall(r" ?\w+", stay.course or "")}

@@ -34,7 +34,9 @@ class TreeTeacher:
             lightgbm.Dataset(self._features(records), labels),
             lightgbm.early_stopping(PATIENCE, verbose=False),
         )
-        losses = lightgbm.cv(parameters, data, MAX_ROUNDS, patient_folds(cases, FOLDS, seed), callbacks=[stopping])
+        losses: dict[str, Any] = lightgbm.cv(
+            parameters, data, MAX_ROUNDS, patient_folds(cases, FOLDS, seed), callbacks=[stopping]
+        )
         self.booster = lightgbm.train(parameters, data, len(losses["valid binary_logloss-mean"]))
 
     def log_odds(self, records: Sequence[Positions]) -> np.ndarray:
