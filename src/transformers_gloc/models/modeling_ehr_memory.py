@@ -136,7 +136,7 @@ class EhrSelector(nn.Module):
         ehr_input_ids: torch.Tensor,
         embed_tokens: nn.Embedding,
         selection: Selection,
-    ) -> tuple[torch.Tensor, ...]:
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
         """The local states, their mask and positions, and every position's logit."""
         logits = self.scorer(ehr_states).squeeze(-1).float()
         candidates = mask.bool() if selection.barred is None else mask.bool() & ~selection.barred

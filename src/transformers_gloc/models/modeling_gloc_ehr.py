@@ -130,10 +130,12 @@ class GlocEhrModel(GlocEhrPreTrainedModel, Qwen3Model):
         """
         mask = ehr_inputs["ehr_attention_mask"]
         states = self.ehr_encoder(**ehr_inputs) if ehr_states is None else ehr_states
-        local = self.selector(states, mask, ehr_inputs["ehr_input_ids"], self.embed_tokens, selection or Selection())
+        slots, is_filled, positions, logits = self.selector(
+            states, mask, ehr_inputs["ehr_input_ids"], self.embed_tokens, selection or Selection()
+        )
         latents = self.resampler(states, mask)
         unasked = torch.arange(len(mask), device=mask.device), torch.zeros_like(latents[:, 0])
-        memory = EhrMemory(*(latents, *local, *unasked))
+        memory = EhrMemory(latents, slots, is_filled, positions, logits, *unasked)
         memory = memory if ehr_record_ids is None else memory[ehr_record_ids]
         if ehr_asked is not None and self.pointer is not None:
             at, ranks = (memory.record_ids, ehr_asked[:, 0]), ehr_inputs.get("ehr_values")
