@@ -4,7 +4,7 @@ Each simulated patient's diagnosis is replaced by a random leaf of the same ICD-
 title. Training patients draw from one half of each category's leaves. A second simulated hospital is then scored twice:
 with leaves from the same half (`rare`), and from the other (`unseen`). With `--common`, no code is replaced.
 
-A run stops after stage `warmup`: from there on the encoder is frozen, and the direct model is taught by its head.
+A run stops after stage `warmup`, and the encoder is scored through its own heads.
 
     python benchmarks/hierarchy.py --out DIR [--common]
 """
@@ -79,7 +79,7 @@ def hospital(folder: Path, patients: int, seed: int, variant: str) -> PreparedDa
 @torch.inference_mode()
 def aurocs(workspace: Workspace, test: PreparedDataset, records: dict[int, Record]) -> list[float]:
     """The encoder's AUROC for each task, on every patient of `test`."""
-    model, processor, scores = load_classifier(workspace), workspace.processor, []
+    model, processor, scores = load_classifier(workspace, "warmup"), workspace.processor, []
     positions = cache(lambda subject, time: processor.positions(processor.cut(records[subject], time).events))
     for index, task in enumerate(workspace.dataset.tasks):
         cases, log_odds = test.labels(task).to_pylist(), []
