@@ -4,9 +4,10 @@ import torch
 from modeling_tests import tiny
 from transformers_gloc.models import EhrQuestionAnsweringPipeline, GlocEhrProcessor, RecordError
 from transformers_gloc.models.ehr_questions import find_test
+from transformers_gloc.models.ehr_vocabulary import Concept, EhrVocabulary
 
 LOW_SODIUM = "Will Sodium be low in the next 24 hours?"
-TESTS = ["Sodium", "Sodium, Urine", "Platelet count", "Cuff mean pressure", "Invasive mean pressure"]
+TESTS = ("Sodium", "Sodium, Urine", "Platelet count", "Cuff mean pressure", "Invasive mean pressure")
 
 
 @pytest.fixture
@@ -25,6 +26,12 @@ def test_a_test_is_found_by_its_name_or_part_of_it(name, test):
 def test_a_name_that_several_tests_share_is_refused_with_theirs():
     with pytest.raises(RecordError, match="Cuff mean pressure; Invasive mean pressure"):
         find_test("mean pressure", TESTS)
+
+
+def test_names_that_no_question_could_tell_apart_are_one_test():
+    names = ("Urea nitrogen", "UREA, NITROGEN", "Urea")
+    concepts = [Concept(str(code), name, "measurement", "cohort", "") for code, name in enumerate(names)]
+    assert EhrVocabulary(concepts).tests == {"Urea nitrogen": [2, 3], "Urea": [4]}
 
 
 def test_a_question_is_worded_as_in_training(processor):

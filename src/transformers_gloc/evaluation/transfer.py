@@ -1,7 +1,6 @@
 """Using a model on a source that it was not trained on."""
 
 import hashlib
-import re
 import shutil
 from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, replace
@@ -21,7 +20,7 @@ from ..errors import InputError
 from ..models import EhrQuestionAnsweringPipeline
 from ..models.description_embedding import embed_texts, whiten
 from ..models.ehr_tasks import MIN_KNOWN_SHARE
-from ..models.ehr_vocabulary import BIRTH, DEATH, DISCHARGE, FIRST_CONCEPT_ID, Concept, EhrVocabulary
+from ..models.ehr_vocabulary import BIRTH, DEATH, DISCHARGE, FIRST_CONCEPT_ID, Concept, EhrVocabulary, words_of
 
 BACKBONE_FOLDER = "description_backbone"
 SITE_STAYS = 20
@@ -163,19 +162,15 @@ class _Matcher:
             if concept.unit:
                 self.units[concept.code].add(concept.unit)
             if concept.value is None:
-                self.codes[_words(concept.name)].add(concept.code)
+                self.codes[tuple(words_of(concept.name))].add(concept.code)
 
     def twin(self, code: str, description: str, units: set[str]) -> str | None:
         """Of several, the code itself, else one with a unit in common, else the most frequent."""
         stem, _, last = code.rpartition("//")
         if code not in self.frequency and stem in self.frequency and last.lower() in {*units, "unk"}:
             return stem  # One MEDS dialect ends a code with its unit.
-        candidates = sorted(self.codes[_words(description)])
+        candidates = sorted(self.codes[tuple(words_of(description))])
         return max(candidates, key=lambda c: (c == code, bool(units & self.units[c]), self.frequency[c]), default=None)
-
-
-def _words(text: str) -> tuple[str, ...]:
-    return tuple(re.findall(r"\w+|[%#+<>]", text.casefold()))
 
 
 @torch.no_grad()

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 
 from .ehr_records import RecordError
-from .ehr_tasks import words_of
+from .ehr_vocabulary import words_of
 
 DIRECTIONS = {"low": -1, "high": 1}
 SLOTS = {"{test}": r"(?P<test>.+)", "{direction}": f"(?P<direction>{'|'.join(DIRECTIONS)})"}
@@ -24,10 +25,15 @@ def fit_template(question: str, templates: Sequence[str]) -> tuple[str, str, str
     """
     text, fits = " ".join(words_of(question)), []
     for template in templates:
-        parts = [SLOTS.get(part) or " ".join(map(re.escape, words_of(part))) for part in re.split(r"({\w+})", template)]
-        if found := re.fullmatch(" ".join(filter(None, parts)), text):
+        if found := _pattern(template).fullmatch(text):
             fits.append((template, found["test"], found["direction"], float(found["horizon"])))
     return min(fits, key=lambda fit: len(fit[1]), default=None)
+
+
+@lru_cache
+def _pattern(template: str) -> re.Pattern:
+    parts = [SLOTS.get(part) or " ".join(map(re.escape, words_of(part))) for part in re.split(r"({\w+})", template)]
+    return re.compile(" ".join(filter(None, parts)))
 
 
 def tests_called(name: str, tests: Collection[str]) -> list[str]:
@@ -40,10 +46,12 @@ def tests_called(name: str, tests: Collection[str]) -> list[str]:
     return [test for test in tests if wanted and wanted <= set(_stems(test))]
 
 
-def find_test(name: str, tests: Collection[str]) -> str | None:
+@lru_cache
+def find_test(name: str, tests: tuple[str, ...]) -> str | None:
     """The one test that `name` is, or is short for. It is never a guess among several."""
     found = tests_called(name, tests)
-    found = [test for test in found if _stems(test) == _stems(name)] or found
+    for spelling in (_stems, words_of):
+        found = [test for test in found if spelling(test) == spelling(name)] or found
     if len(found) > 1:
         listed = "; ".join(found[:MAX_LISTED]) + ("; ..." if len(found) > MAX_LISTED else "")
         raise RecordError(f"{name!r} could be any of {len(found)} tests. Give its whole name: {listed}")

@@ -1,10 +1,10 @@
 """The questions that a checkpoint was trained on, and what makes their probabilities calibrated."""
 
 import math
-import re
 from dataclasses import dataclass, field
 
 from .ehr_events import Cut
+from .ehr_vocabulary import words_of
 
 #: Below this share of known events, the model has not read enough of the record to be trusted.
 MIN_KNOWN_SHARE = 0.5
@@ -51,7 +51,3 @@ class TaskSpec:
     def is_asked_by(self, question: str) -> bool:
         """Whether `question` is this one, but for letter case, spacing and punctuation that carries no meaning."""
         return words_of(question) == words_of(self.question)
-
-
-def words_of(text: str) -> list[str]:
-    return re.findall(r"\d+(?:\.\d+)?|\w+|[<>=+%#]", text.casefold())

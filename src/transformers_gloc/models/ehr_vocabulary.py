@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import defaultdict
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -48,6 +49,11 @@ class Concept:
 def number_key(value: float, unit: str) -> str:
     """How a code with few values names one of them."""
     return f"{value:g} {unit}".strip()
+
+
+def words_of(text: str) -> list[str]:
+    """Text without its letter case, spacing and the punctuation that carries no meaning."""
+    return re.findall(r"\d+(?:\.\d+)?|\w+|[<>=+%#]", text.casefold())
 
 
 class EhrVocabulary:
@@ -109,8 +115,10 @@ class EhrVocabulary:
     def tests(self) -> dict[str, list[int]]:
         """The measurements that have levels, by name, each with its concepts: one for each code and unit."""
         tests = defaultdict(list)
+        spellings: dict[tuple[str, ...], str] = {}
         for concept in np.flatnonzero(self.is_numeric & (self.type_ids == EVENT_TYPES.index("measurement"))).tolist():
-            tests[self.findings[concept]].append(concept)
+            name = self.findings[concept]
+            tests[spellings.setdefault(tuple(words_of(name)), name)].append(concept)
         return dict(tests)
 
     def read_as(self, code: str) -> str:

@@ -142,7 +142,7 @@ class GlocEhrProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
         if not (fit := fit_template(question, self.templates)):
             return None
         template, name, direction, horizon = fit
-        if not (test := find_test(name, self.vocabulary.tests)) or not (
+        if not (test := find_test(name, tuple(self.vocabulary.tests))) or not (
             horizon in self.horizons or self.open_questions
         ):
             return None

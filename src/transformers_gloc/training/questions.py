@@ -22,8 +22,8 @@ def ask_about(
     """Questions on tests that were measured within the horizon. One value of that level makes the answer Yes."""
     random, is_askable = np.random.default_rng(0), np.zeros(vocabulary.num_concepts, bool)
     barred = {test for name in settings.never_about for test in tests_called(name, vocabulary.tests)}
-    for test in vocabulary.tests.keys() - barred:
-        is_askable[vocabulary.tests[test]] = True
+    test_of = {concept: test for test in vocabulary.tests.keys() - barred for concept in vocabulary.tests[test]}
+    is_askable[list(test_of)] = True
     for case, whole_stay, hours_left in moments:
         events = store.events(whole_stay)
         events = events[is_askable[events.concept] & (events.hours < hours_left)]
@@ -32,7 +32,7 @@ def ask_about(
             is_within = events.hours >= hours_left - horizon
             if not is_within.any():
                 continue
-            test = vocabulary.findings[random.choice(np.unique(events.concept[is_within]))]
+            test = test_of[random.choice(np.unique(events.concept[is_within]))]
             word, direction = list(DIRECTIONS.items())[random.integers(len(DIRECTIONS))]
             seen = levels[is_within & np.isin(events.concept, vocabulary.tests[test])]
             template = settings.templates[random.integers(len(settings.templates))]
