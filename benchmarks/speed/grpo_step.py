@@ -77,6 +77,7 @@ class PlainGrpoTrainer(GRPOTrainer):
         loss = super().compute_loss(model, inputs, *args, **kwargs)
         text, examples = self.text, [example for (example,) in inputs["images"]]
         labels = loss.new_tensor([example.label for example in examples])
+        kept = loss.new_tensor([example.probability for example in examples])
         rows = zip(inputs["completion_ids"], inputs["completion_mask"].bool(), strict=True)
         chains = [text.closed_chain(ids[mask].tolist()) for ids, mask in rows]
         bullets = [text.chain(parse_response(text.tokenizer.decode(chain)).bullets) for chain in chains]
@@ -89,7 +90,8 @@ class PlainGrpoTrainer(GRPOTrainer):
         ):
             pairs = zip(examples, responses, strict=True)
             prefixes = [text.prompt(example.question, record is not None) + response for example, response in pairs]
-            part = binary_cross_entropy_with_logits(answer_log_odds(model, text, prefixes, record), labels)
+            targets = labels if record is None else labels.lerp(kept, self.settings.soft_targets)
+            part = binary_cross_entropy_with_logits(answer_log_odds(model, text, prefixes, record), targets)
             loss = loss + weight * part / self.current_gradient_accumulation_steps
         return loss
 

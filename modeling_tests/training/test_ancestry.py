@@ -74,7 +74,7 @@ def test_an_unseen_code_is_read_as_its_nearest_known_ancestor(run_copy, tiny_rec
 
 def test_a_run_gives_the_encoder_the_simulators_icd_and_atc_trees(tiny_hospital, tiny_recipe, tmp_path):
     workspace = run_recipe(tiny_hospital, tmp_path, load_recipe(tiny_recipe, ["encoder.hierarchy=true"]), "warmup")
-    ancestry, tree = load_classifier(workspace).ehr_encoder.ancestry, workspace.ancestry.tree
+    ancestry, tree = load_classifier(workspace, "warmup").ehr_encoder.ancestry, workspace.ancestry.tree
     path = ancestry.paths[workspace.vocabulary.concept_id("ICD10CM/I10", "", "", float("nan"))]
     assert [tree.codes[node] for node in path if node >= 0] == ["ICD10CM/I00-I99", "ICD10CM/I10-I1A", "ICD10CM/I10"]
     assert "ATC/A" in tree.codes and torch.equal(ancestry.graph.edges, tree.edges())

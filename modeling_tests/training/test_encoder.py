@@ -10,13 +10,13 @@ def records(processor, seeds):
 
 
 def test_computing_the_masked_positions_alone_gives_the_loss_and_gradients_of_computing_all(processor, monkeypatch):
-    model = EncoderForPretraining(tiny.model(processor, ehr_num_hidden_layers=2).config, 0.1).eval()
+    model = EncoderForPretraining(tiny.model(processor, ehr_num_hidden_layers=2).config, 0.1, 1).eval()
     inputs = records(processor, range(5))
     is_masked = inputs["ehr_attention_mask"] & (torch.rand(inputs["ehr_input_ids"].shape) < 0.4)
     labels, forward, results = inputs["ehr_input_ids"].where(is_masked, -100), model.ehr_encoder.forward, []
     for encode in (forward, lambda wanted, **ehr: forward(**ehr).take_along_dim(wanted[..., None], 1)):
         monkeypatch.setattr(model.ehr_encoder, "forward", encode)
-        loss = model(labels, **inputs)["loss"]
+        loss = model(labels, inputs["ehr_values"], **inputs)["loss"]
         results.append((loss, torch.autograd.grad(loss, list(model.parameters()))))
     torch.testing.assert_close(*results)
 

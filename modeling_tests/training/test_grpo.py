@@ -85,7 +85,7 @@ def test_the_reference_loss_and_gradients_are_those_of_the_plain_trainer(build, 
     monkeypatch.setattr(packing, "MAX_LOGITS", max_logits)
     results = []
     for kind in (GlocGrpoTrainer, PlainGrpoTrainer):
-        trainer = build(["grpo.temperature=0.8"], kind)
+        trainer = build(["grpo={temperature: 0.8, soft_targets: 0.7}"], kind)
         text, pointed_at = trainer.text, replace(trainer.examples[1].positions(), asked=1, direction=1)
         trainer.examples[1].positions = lambda record=pointed_at: record
         written = [

@@ -28,6 +28,8 @@ BOTH_ROUTES = {"global_attention", "local_attention"}
 AS_IN_THE_PAPER = [
     "vocabulary.pool_events=false",
     "warmup.epochs=0",
+    "distillation.epochs=0",
+    "questions.moments=0",
     "global_alignment.train=[resampler, global_attention]",
     "local_alignment.train=[selector, local_attention]",
     "direct.train=[global_attention, local_attention]",
@@ -79,7 +81,7 @@ def test_global_alignment_moves_the_resampler_and_the_global_route(paper_run, tm
 def test_the_encoder_learns_in_its_own_stages_and_its_descriptions_never(tiny_run):
     table = load_file(tiny_run.folder("descriptions") / "descriptions.safetensors")["descriptions"]
     pretrained = load_file(tiny_run.folder("encoder") / "encoder.safetensors")
-    warm, final = load_file(tiny_run.folder("warmup") / "classifier.safetensors"), weights(tiny_run, "grpo")
+    warm, final = load_file(tiny_run.folder("distillation") / "classifier.safetensors"), weights(tiny_run, "grpo")
     assert not torch.equal(pretrained["id_embedding.weight"], warm["ehr_encoder.id_embedding.weight"])
     assert all(torch.equal(warm[f"ehr_encoder.{name}"], final[f"model.ehr_encoder.{name}"]) for name in pretrained)
     assert torch.equal(final["model.ehr_encoder.descriptions"], table)

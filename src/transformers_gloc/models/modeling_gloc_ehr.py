@@ -137,6 +137,9 @@ class GlocEhrModel(GlocEhrPreTrainedModel, Qwen3Model):
         unasked = torch.arange(len(mask), device=mask.device), torch.zeros_like(latents[:, 0])
         memory = EhrMemory(latents, slots, is_filled, positions, logits, *unasked)
         memory = memory if ehr_record_ids is None else memory[ehr_record_ids]
+        if ehr_asked is None and self.training:
+            # FSDP2 gives an unused weight a gradient of zero, and one process must do the same.
+            ehr_asked = memory.record_ids.new_zeros(len(memory.record_ids), 2)
         if ehr_asked is not None and self.pointer is not None:
             at, ranks = (memory.record_ids, ehr_asked[:, 0]), ehr_inputs.get("ehr_values")
             asked = self.pointer(states[at], None if ranks is None else ranks[at], ehr_asked[:, 1:])

@@ -46,7 +46,7 @@ class LabelTrainer(LoopTrainer):
         log_odds, targets = scored if isinstance(scored, tuple) else (scored, None)
         losses = binary_cross_entropy_with_logits(log_odds.float() + self.priors[tasks], labels, reduction="none")
         if targets is not None and model.training:
-            shares = self.soft_targets * targets.isfinite()
+            shares = self.soft_targets * targets.isfinite().float()
             losses = losses.lerp(SOFT_WEIGHT * (log_odds.float() - targets.nan_to_num()).square(), shares)
         return (losses.mean(), log_odds) if return_outputs else losses.mean()
 
