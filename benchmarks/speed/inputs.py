@@ -5,8 +5,10 @@ weeks, filled with the simulator's measurements and drugs, and has exactly 2,048
 """
 
 import os
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout
 from datetime import datetime, timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -38,7 +40,8 @@ def workspaces(
     for records in NAMES:
         source, data = source_of(records, scratch)
         settings = load_recipe(recipe, overrides, {"data": data})
-        runs[records] = run_recipe(source, scratch / "runs" / name / records, settings, until)
+        with redirect_stdout(sys.stderr):
+            runs[records] = run_recipe(source, scratch / "runs" / name / records, settings, until)
     return runs
 
 
