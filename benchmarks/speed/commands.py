@@ -1,9 +1,8 @@
 """The commands and the pipeline, on one record and on many, with the briefly fine-tuned model of recipe `cpu`.
 
-A command's time is that of a new process, with its imports, and its peak memory is in the row's name.
+A command's time is that of a new process, with its imports.
 """
 
-import os
 import subprocess
 import sys
 import time
@@ -23,12 +22,10 @@ MANY, CHAIN_TOKENS = 128, 96
 def time_command(what: str, *arguments: object, rounds: int = 1) -> dict:
     best, command = float("inf"), [sys.executable, "-m", "transformers_gloc.cli", *map(str, arguments)]
     for _ in range(rounds):
-        start, process = time.perf_counter(), subprocess.Popen(command, stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise RuntimeError(f"gloc {what} failed.")
+        start = time.perf_counter()
+        subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
         best = min(best, time.perf_counter() - start)
-    return {"what": f"gloc {what} ({usage.ru_maxrss / 1e6:.2f} GB)", "ours": best, "unit": "s"}
+    return {"what": f"gloc {what}", "ours": best, "unit": "s"}
 
 
 def time_commands(workspace: Workspace, source: Path, out: Path) -> list[dict]:
