@@ -37,8 +37,8 @@ def train_direct(workspace: Workspace, folder: Path, only_task: str | None = Non
 
     with training_only(model, settings) as can_learn:
         if can_learn:
-            if soft_targets and "resampler" in settings.train and model.config.use_mean_state:
-                _show_log_odds(model.model.resampler.mean_state, classifier.head)
+            if soft_targets and "resampler" in settings.train and (projection := model.model.resampler.mean_state):
+                _show_log_odds(projection, classifier.head)
             loop, name = folder / "loop", only_task or "All tasks"
             train_on_labels(workspace, model, log_odds, settings, loop, name, only_task, soft_targets, True)
     workspace.save_model(model, folder)
