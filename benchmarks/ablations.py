@@ -12,17 +12,17 @@ from pathlib import Path
 
 import torch
 
-from transformers_gloc.evaluation.analysis import EvidenceAnalysis
-from transformers_gloc.evaluation.asking import load_pipeline
-from transformers_gloc.evaluation.metrics import score_predictions
+from transformers_gloc.evaluation.evaluate import predict_held_out
+from transformers_gloc.evaluation.evidence.analysis import EvidenceAnalysis
+from transformers_gloc.evaluation.metrics.scores import score_predictions
 from transformers_gloc.evaluation.predictions import prediction_table
-from transformers_gloc.evaluation.results import predict_held_out
+from transformers_gloc.inference.loading import load_pipeline
 from transformers_gloc.models.ehr_positions import pad_positions
-from transformers_gloc.training.rationales import read_rationales, save_rationales
 from transformers_gloc.training.recipe import load_recipe
-from transformers_gloc.training.runner import run_recipe
+from transformers_gloc.training.runner.run import run_recipe
+from transformers_gloc.training.stages.rationales import read_rationales, save_rationales
+from transformers_gloc.training.stages.warmup import load_classifier
 from transformers_gloc.training.teachers.attribution import word_reasoning
-from transformers_gloc.training.warmup import load_classifier
 
 PLAIN_PRETRAINING = ["encoder={value_weight: 0, event_dropout: 0}"]
 NO_LABELS_IN_ENCODER = [

@@ -25,11 +25,11 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
 from transformers_gloc.data.simulator import simulate
-from transformers_gloc.training.loop import HISTORY_FILE, quiet_libraries
 from transformers_gloc.training.plan import plan
 from transformers_gloc.training.recipe import load_recipe
-from transformers_gloc.training.runner import run_recipe
+from transformers_gloc.training.runner.run import run_recipe
 from transformers_gloc.training.settings import Loop, Recipe
+from transformers_gloc.training.trainers.loop import HISTORY_FILE, quiet_libraries
 
 from .speed import print_row, run_all
 

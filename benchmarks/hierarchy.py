@@ -28,9 +28,9 @@ from transformers_gloc.folders import require_ours
 from transformers_gloc.models.ehr_positions import pad_positions
 from transformers_gloc.models.ehr_records import Record
 from transformers_gloc.training.recipe import load_recipe
-from transformers_gloc.training.runner import run_recipe
-from transformers_gloc.training.warmup import load_classifier
-from transformers_gloc.training.workspace import Workspace
+from transformers_gloc.training.runner.run import run_recipe
+from transformers_gloc.training.runner.workspace import Workspace
+from transformers_gloc.training.stages.warmup import load_classifier
 
 ARMS = {
     "without": ["encoder.hierarchy=false", "vocabulary.ancestors=false"],

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from transformers_gloc.evaluation.metrics import score_predictions
+from transformers_gloc.evaluation.metrics.scores import score_predictions
 from transformers_gloc.evaluation.predictions import prediction_file, read_predictions
 
 #: Its calibration error is left out, since its bins are equally wide and ours hold equally many cases.

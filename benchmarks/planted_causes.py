@@ -11,8 +11,8 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from transformers_gloc.data import PreparedDataset
-from transformers_gloc.evaluation.asking import load_pipeline
-from transformers_gloc.evaluation.metrics import ratio_interval
+from transformers_gloc.evaluation.metrics.scores import ratio_interval
+from transformers_gloc.inference.loading import load_pipeline
 
 
 def main(run, hospital):

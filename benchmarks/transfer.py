@@ -16,10 +16,10 @@ import pandas as pd
 from transformers_gloc.data import prepare
 from transformers_gloc.data.simulator import simulate
 from transformers_gloc.errors import InputError
-from transformers_gloc.evaluation.asking import load_pipeline
-from transformers_gloc.evaluation.metrics import score_predictions
-from transformers_gloc.evaluation.results import predict_held_out
-from transformers_gloc.evaluation.transfer import adapt
+from transformers_gloc.evaluation.evaluate import predict_held_out
+from transformers_gloc.evaluation.metrics.scores import score_predictions
+from transformers_gloc.inference.adaptation import adapt
+from transformers_gloc.inference.loading import load_pipeline
 
 PATIENTS = 8000
 

@@ -13,9 +13,10 @@ import numpy as np
 
 from transformers_gloc.data import DataSettings, PreparedDataset, is_prepared, prepare
 from transformers_gloc.data.settings import LAB_TASKS
-from transformers_gloc.evaluation.asking import ask_in_batches, load_pipeline
-from transformers_gloc.evaluation.metrics import score_predictions
+from transformers_gloc.evaluation.metrics.scores import score_predictions
 from transformers_gloc.evaluation.predictions import prediction_table
+from transformers_gloc.inference.batching import ask_in_batches
+from transformers_gloc.inference.loading import load_pipeline
 from transformers_gloc.training.baselines.text import serialize
 from transformers_gloc.training.baselines.zero_shot import ZeroShotReader
 from transformers_gloc.training.settings import ZeroShot

@@ -42,7 +42,7 @@ def tiny_hospital(tmp_path_factory):
 def tiny_run(tmp_path_factory, tiny_hospital, tiny_recipe):
     """A finished run of a few steps a stage. Tests that change a run use `run_copy`."""
     from transformers_gloc.training.recipe import load_recipe
-    from transformers_gloc.training.runner import run_recipe
+    from transformers_gloc.training.runner.run import run_recipe
 
     return run_recipe(tiny_hospital, tmp_path_factory.mktemp("run"), load_recipe(tiny_recipe))
 

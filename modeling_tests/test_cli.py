@@ -9,8 +9,8 @@ import pytest
 from transformers import pipeline
 
 from modeling_tests.command import gloc
-from transformers_gloc.training import demo
 from transformers_gloc.training.recipe import load_recipe
+from transformers_gloc.training.runner import demo
 
 
 def test_help_loads_no_heavy_library():

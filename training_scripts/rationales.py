@@ -1,6 +1,6 @@
 """Have the teacher write rationales."""
 
-from transformers_gloc.training.script import run_stage
+from transformers_gloc.training.runner.script import run_stage
 
 if __name__ == "__main__":
     run_stage("rationales", __doc__)

@@ -17,8 +17,8 @@ from transformers import AutoModelForCausalLM
 from transformers_gloc.models import EhrQuestionAnsweringPipeline, GlocEhrForCausalLM
 from transformers_gloc.models.ehr_questions import fill_template
 from transformers_gloc.training.baselines.text import serialize
-from transformers_gloc.training.precision import has_bf16
-from transformers_gloc.training.workspace import Workspace
+from transformers_gloc.training.runner.workspace import Workspace
+from transformers_gloc.training.trainers.precision import has_bf16
 
 from .inputs import TASK, best_seconds, raw_records, workspaces
 

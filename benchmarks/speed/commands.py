@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from transformers_gloc.evaluation.asking import load_pipeline
-from transformers_gloc.training.workspace import Workspace
+from transformers_gloc.inference.loading import load_pipeline
+from transformers_gloc.training.runner.workspace import Workspace
 
 from .grpo_step import BRIEF, fine_tune
 from .inputs import TASK, best_seconds, raw_records, source_of, workspaces

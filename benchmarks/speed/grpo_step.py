@@ -22,16 +22,16 @@ from trl import GRPOTrainer
 from transformers_gloc.models.answer_scoring import answer_log_odds
 from transformers_gloc.models.ehr_positions import pad_positions
 from transformers_gloc.models.response_format import ResponseFormat, parse_response
-from transformers_gloc.training.grpo import make_trainer
-from transformers_gloc.training.grpo_trainer import GlocGrpoTrainer, GrpoExample
-from transformers_gloc.training.loop import training_only
-from transformers_gloc.training.precision import tune_attention
-from transformers_gloc.training.rationales import save_rationales
-from transformers_gloc.training.sampling import draw
+from transformers_gloc.training.examples.sampling import draw
+from transformers_gloc.training.runner.workspace import Workspace
 from transformers_gloc.training.settings import Grpo
-from transformers_gloc.training.sft import train_sft
+from transformers_gloc.training.stages.grpo import make_trainer
+from transformers_gloc.training.stages.rationales import save_rationales
+from transformers_gloc.training.stages.sft import train_sft
 from transformers_gloc.training.teachers.attribution import word_reasoning
-from transformers_gloc.training.workspace import Workspace
+from transformers_gloc.training.trainers.grpo import GlocGrpoTrainer, GrpoExample
+from transformers_gloc.training.trainers.loop import training_only
+from transformers_gloc.training.trainers.precision import tune_attention
 
 from .inputs import EVENTS, clock, workspaces
 

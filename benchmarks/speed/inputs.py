@@ -23,8 +23,8 @@ from transformers_gloc.data import prepare
 from transformers_gloc.data.simulator import simulate
 from transformers_gloc.errors import InputError
 from transformers_gloc.training.recipe import load_recipe
-from transformers_gloc.training.runner import run_recipe
-from transformers_gloc.training.workspace import Workspace
+from transformers_gloc.training.runner.run import run_recipe
+from transformers_gloc.training.runner.workspace import Workspace
 
 NAMES = ("physionet2012", "simulated_2048")
 TASK = "mortality"

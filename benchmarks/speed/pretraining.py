@@ -13,9 +13,9 @@ from torch import nn
 from transformers import BertConfig, BertForMaskedLM
 
 from transformers_gloc.models import GlocEhrConfig
-from transformers_gloc.training.encoder import EncoderForPretraining, collate_masked
-from transformers_gloc.training.sampling import BUCKETS, draw
-from transformers_gloc.training.workspace import Workspace
+from transformers_gloc.training.examples.sampling import BUCKETS, draw
+from transformers_gloc.training.runner.workspace import Workspace
+from transformers_gloc.training.stages.encoder import EncoderForPretraining, collate_masked
 
 from .inputs import EVENTS, best_seconds, workspaces
 

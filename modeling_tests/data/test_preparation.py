@@ -14,7 +14,8 @@ import pytest
 from filelock import FileLock
 
 from modeling_tests.data.sources import event, events, from_table, prepared, stay, write_csv
-from transformers_gloc.data import DataSettings, PreparedDataset, conversion, prepare, shards, source_fingerprint
+from transformers_gloc.data import DataSettings, PreparedDataset, prepare, source_fingerprint
+from transformers_gloc.data.etl import conversion, shards
 from transformers_gloc.data.simulator import simulate
 from transformers_gloc.errors import InputError
 

@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 from meds import LabelSchema
 
-from transformers_gloc.evaluation.asking import Point
 from transformers_gloc.evaluation.predictions import prediction_table, read_predictions, write_predictions
+from transformers_gloc.inference.batching import Point
 
 
 def test_a_file_is_meds_labels_with_both_columns_that_meds_evaluation_reads(tmp_path):

@@ -13,7 +13,8 @@ from modeling_tests.data.sources import event, write_csv
 from modeling_tests.evaluation.browser import Page
 from transformers_gloc.data import DataSettings, prepare
 from transformers_gloc.data.simulator import simulate
-from transformers_gloc.evaluation import calibration, subgroups
+from transformers_gloc.evaluation.metrics import subgroups
+from transformers_gloc.inference import calibration
 from transformers_gloc.training.recipe import load_recipe
 
 

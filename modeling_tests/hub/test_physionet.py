@@ -12,9 +12,9 @@ from transformers import AutoModel, AutoProcessor
 
 from modeling_tests.checkpoints import VISITS, edit_json, hbert, saved
 from modeling_tests.command import gloc
-from transformers_gloc.evaluation.asking import load_pipeline
-from transformers_gloc.evaluation.transfer import embed_descriptions
 from transformers_gloc.hub.export import files_of
+from transformers_gloc.inference.adaptation import embed_descriptions
+from transformers_gloc.inference.loading import load_pipeline
 
 
 def test_the_bundle_loads_and_its_checksums_verify(hub, tiny_run, tmp_path):

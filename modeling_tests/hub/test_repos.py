@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard
 from modeling_tests.checkpoints import VISITS, edit_json, gloc_ehr, hbert, saved
 from modeling_tests.command import gloc
 from modeling_tests.hub.stand_in import Repo
-from transformers_gloc.evaluation.asking import load_pipeline
+from transformers_gloc.inference.loading import load_pipeline
 
 UPLOADS = {"validate", "preupload", "batch", "store", "commit"}
 RECORD = [{"time": "2024-03-01 08:10", "code": "LOINC/2524-7", "numeric_value": 6.1, "unit": "mmol/L"}]

@@ -6,9 +6,9 @@ from transformers import TrainingArguments
 from modeling_tests.checkpoints import gloc_ehr, hbert
 from transformers_gloc.errors import InputError
 from transformers_gloc.models import EhrQuestionAnsweringPipeline
-from transformers_gloc.training.loop import make_arguments
 from transformers_gloc.training.loop_trainer import LoopTrainer
 from transformers_gloc.training.settings import Loop
+from transformers_gloc.training.trainers.loop import make_arguments
 
 
 def parts(terms):

@@ -12,7 +12,7 @@ from transformers_gloc.models import HBertConfig, HBertForPhenotyping, HBertForP
 from transformers_gloc.models.configuration_hbert import VARIANTS
 from transformers_gloc.models.processing_hbert import FIRST_NODE_ID, MASK_ID
 from transformers_gloc.training.code_trees import build_tree, leaves_of
-from transformers_gloc.training.phenotyping.loops import mask_visit
+from transformers_gloc.training.hbert.loops import mask_visit
 
 CODES = ["ICD10CM/I21.02", "ICD10CM/I21.4", "ICD9CM/401.9", "ATC/A02BC01"]
 VISITS = [CODES, CODES[:1]]

@@ -1,5 +1,5 @@
 from modeling_tests import tiny
-from transformers_gloc.training.case_store import Case
+from transformers_gloc.training.examples.store import Case
 from transformers_gloc.training.tokenizer import shared_text, train_tokenizer
 
 

@@ -12,10 +12,10 @@ from transformers_gloc.training.baselines import neural, train_baselines
 from transformers_gloc.training.baselines.cases import held_out_cases, known_cases, patient_folds
 from transformers_gloc.training.baselines.linear import regress
 from transformers_gloc.training.baselines.recurrent import Gru, Retain
-from transformers_gloc.training.case_store import Case
+from transformers_gloc.training.examples.store import Case
 from transformers_gloc.training.plan import plan
 from transformers_gloc.training.recipe import load_recipe
-from transformers_gloc.training.workspace import Workspace
+from transformers_gloc.training.runner.workspace import Workspace
 
 TRAINED = ["logistic_counts", "gru", "retain", "ehr_bert_multi_task", "ehr_bert_single_task"]
 SHORT = "baselines.recurrent={max_steps: 2, checkpoints: 1, hidden_size: 8, max_events: 16}"

@@ -15,8 +15,8 @@ from transformers_gloc.training.baselines.embeddings import RecordEmbedder
 from transformers_gloc.training.baselines.text import serialize
 from transformers_gloc.training.baselines.zero_shot import INTRODUCTION, ZeroShotReader
 from transformers_gloc.training.recipe import load_recipe
+from transformers_gloc.training.runner.workspace import Workspace
 from transformers_gloc.training.settings import ZeroShot
-from transformers_gloc.training.workspace import Workspace
 
 RECORDS = ["Today:\n- Lactate, very high: 7 mmol/l\n- Sepsis\n- Anemia", "Today:\n- Gout"]
 QUESTIONS = ["Will this patient die?", "Will this patient stay for a week or longer?"]

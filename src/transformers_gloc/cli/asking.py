@@ -26,9 +26,9 @@ def predict(
     overrides: DataOverrides = None,
 ) -> None:
     """Answer for every stay that has reached the task's prediction time, labelled or still open."""
-    from ..evaluation.answers import check_answer_file, points_to_ask, write_answers
-    from ..evaluation.asking import load_pipeline
-    from ..evaluation.transfer import adapt
+    from ..inference.adaptation import adapt
+    from ..inference.loading import load_pipeline
+    from ..inference.predict import check_answer_file, points_to_ask, write_answers
 
     check_answer_file(out)
     ask = load_pipeline(model)
@@ -53,10 +53,10 @@ def explain(
     overrides: DataOverrides = None,
 ) -> None:
     """Show one case with its evidence, and what removing each finding does to the probability."""
-    from ..evaluation.answers import explain_case
-    from ..evaluation.asking import load_pipeline
-    from ..evaluation.case_page import print_case, write_case_page
-    from ..evaluation.transfer import adapt
+    from ..evaluation.reports.case_page import print_case, write_case_page
+    from ..inference.adaptation import adapt
+    from ..inference.loading import load_pipeline
+    from ..inference.predict import explain_case
 
     ask = load_pipeline(model)
     ask.processor.find_task(task, question)
@@ -78,10 +78,10 @@ def evaluate(
     overrides: DataOverrides = None,
 ) -> None:
     """Write metrics and a report for the held-out split, also of another hospital's data."""
-    from ..evaluation.asking import load_pipeline
-    from ..evaluation.elsewhere import RESULTS_MARKER, evaluate_model
-    from ..evaluation.results import print_results
-    from ..evaluation.transfer import adapt
+    from ..evaluation.evaluate import print_results
+    from ..evaluation.external_validation import RESULTS_MARKER, evaluate_model
+    from ..inference.adaptation import adapt
+    from ..inference.loading import load_pipeline
 
     with replacing(out, RESULTS_MARKER) as draft, _dataset(data, draft, overrides) as dataset:
         ask = load_pipeline(model)
@@ -92,9 +92,9 @@ def evaluate(
 
 def calibrate(model: Model, data: Source, out: OutFolder, overrides: DataOverrides = None) -> None:
     """Write a copy of the model that is calibrated on another hospital's tuning split."""
-    from ..evaluation.asking import load_pipeline
-    from ..evaluation.elsewhere import MODEL_MARKER, calibrate_copy
-    from ..evaluation.transfer import adapt
+    from ..evaluation.external_validation import MODEL_MARKER, calibrate_copy
+    from ..inference.adaptation import adapt
+    from ..inference.loading import load_pipeline
 
     with replacing(out, MODEL_MARKER) as draft, _dataset(data, draft, overrides) as dataset:
         ask = load_pipeline(model)

@@ -10,11 +10,11 @@ from .options import DataOverrides, Format, Labels, OutFolder, Questions, Source
 
 def demo(out: OutFolder = Path("gloc-demo")) -> None:
     """Simulate a hospital, train on it for a few minutes, and show one cited answer."""
-    from ..evaluation.answers import explain_case
-    from ..evaluation.asking import load_pipeline
-    from ..evaluation.case_page import print_case
-    from ..evaluation.results import print_results
-    from ..training.demo import TASK, pick_case, run_demo
+    from ..evaluation.evaluate import print_results
+    from ..evaluation.reports.case_page import print_case
+    from ..inference.loading import load_pipeline
+    from ..inference.predict import explain_case
+    from ..training.runner.demo import TASK, pick_case, run_demo
 
     dataset = run_demo(out).dataset
     print_results(console, out)
@@ -68,9 +68,9 @@ def run(
     flags = {"data": data_flags(source_format, labels, questions)}
     settings = load_recipe(recipe or default_recipe(), overrides or [], flags)
 
-    from ..evaluation.results import print_results
-    from ..training.launch import use_all_gpus
-    from ..training.runner import run_recipe
+    from ..evaluation.evaluate import print_results
+    from ..training.runner.launch import use_all_gpus
+    from ..training.runner.run import run_recipe
 
     use_all_gpus(settings)
     run_recipe(source, out, settings, until)
@@ -89,12 +89,12 @@ def phenotype(
     overrides: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="As codes.max_depth=3.")] = None,
 ) -> None:
     """Train H-BERT on code hierarchies, and write its scores, patient embeddings and a plot of cohorts."""
-    from ..training.phenotyping.settings import load_settings
+    from ..training.hbert.settings import load_settings
 
     settings = load_settings(config, overrides or [], cohort or [], ccsr, hierarchy or [], compare)
 
-    from ..evaluation.phenotype_report import print_phenotype_results
-    from ..training.phenotyping.runner import run_phenotyping
+    from ..evaluation.reports.phenotype_report import print_phenotype_results
+    from ..training.hbert.runner import run_phenotyping
 
     run_phenotyping(source, out, settings)
     print_phenotype_results(console, out)

@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .audit import print_audit
     from .dataset import PreparedDataset, Task, is_prepared
+    from .etl.audit import print_audit
     from .preparation import prepare, source_fingerprint
     from .settings import DataSettings, Threshold
 
@@ -19,7 +19,7 @@ _MODULES = {
     "Threshold": "settings",
     "is_prepared": "dataset",
     "prepare": "preparation",
-    "print_audit": "audit",
+    "print_audit": "etl.audit",
     "source_fingerprint": "preparation",
 }
 __all__ = [

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ..errors import InputError
-from .origins import Origin
+from .provenance import Origin
 
 FORMAT_VERSION = 1
 MANIFEST = "metadata/gloc.json"

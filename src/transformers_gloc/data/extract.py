@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
-from .columns import Kind
-from .database import Database, identifier
 from .dataset import Task
-from .tables import load
+from .io.columns import Kind
+from .io.database import Database, identifier
+from .io.tables import load
 
 BIRTH, DEATH, ADMISSION, DISCHARGE = "MEDS_BIRTH", "MEDS_DEATH", "HOSPITAL_ADMISSION", "HOSPITAL_DISCHARGE"
 FEMALE, MALE = "GENDER//F", "GENDER//M"

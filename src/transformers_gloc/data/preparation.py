@@ -12,10 +12,10 @@ import duckdb
 from .. import __version__
 from ..errors import InputError
 from ..folders import replacing_whole
-from .conversion import convert, extend
-from .database import Database
 from .dataset import FORMAT_VERSION, MANIFEST, PreparedDataset, is_prepared
-from .files import walk
+from .etl.conversion import convert, extend
+from .io.database import Database
+from .io.files import walk
 from .settings import DataSettings
 
 _OWN_FILE = (

@@ -11,11 +11,11 @@ from markupsafe import Markup
 
 from .. import __version__
 from ..errors import InputError
-from ..evaluation import subgroups
-from ..evaluation.metrics import METRICS
-from ..evaluation.phenotype_scores import MEANS
+from ..evaluation.metrics import subgroups
+from ..evaluation.metrics.phenotypes import MEANS
+from ..evaluation.metrics.scores import METRICS
 from ..evaluation.predictions import read_predictions
-from ..evaluation.wording import figure, readable
+from ..evaluation.reports.formatting import figure, readable
 from .checkpoint import Checkpoint
 
 #: A card that was written here ends with this line.

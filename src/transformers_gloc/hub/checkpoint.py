@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 
 from ..data import PreparedDataset, is_prepared
-from ..data.origins import Origin, Terms, origins_of, strictest
+from ..data.provenance import Origin, Terms, origins_of, strictest
 from ..errors import InputError
-from ..evaluation.transfer import MIN_PATIENTS, site_of
+from ..inference.adaptation import MIN_PATIENTS, site_of
 from ..models.checked_loading import require_known_format
 from ..models.configuration_gloc_ehr import GlocEhrConfig
 from ..models.configuration_hbert import HBertConfig

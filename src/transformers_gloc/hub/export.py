@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, ProcessorMixin
 
 from .. import models
 from ..errors import InputError
-from ..evaluation.transfer import BACKBONE_FOLDER, load_description_backbone
+from ..inference.adaptation import BACKBONE_FOLDER, load_description_backbone
 from .card import Access, licence_notice, model_card
 from .checkpoint import Checkpoint, without_path
 

@@ -4,22 +4,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from .alignment import align_globally, align_locally
-from .backbone import build_backbone
 from .baselines import train_baselines
-from .calibration import calibrate_model
-from .descriptions import build_descriptions
-from .direct import train_direct, train_single_tasks
-from .distillation import distil_encoder
-from .encoder import pretrain_encoder
-from .grpo import train_grpo
-from .held_out import evaluate_run
-from .rationales import write_rationales
+from .runner.workspace import Workspace
 from .settings import Recipe
-from .sft import train_sft
-from .vocabulary import build_vocabulary
-from .warmup import warm_up_encoder
-from .workspace import Workspace
+from .stages.alignment import align_globally, align_locally
+from .stages.backbone import build_backbone
+from .stages.calibration import calibrate_model
+from .stages.descriptions import build_descriptions
+from .stages.direct import train_direct, train_single_tasks
+from .stages.distillation import distil_encoder
+from .stages.encoder import pretrain_encoder
+from .stages.evaluation import evaluate_run
+from .stages.grpo import train_grpo
+from .stages.rationales import write_rationales
+from .stages.sft import train_sft
+from .stages.vocabulary import build_vocabulary
+from .stages.warmup import warm_up_encoder
 
 
 @dataclass(frozen=True)

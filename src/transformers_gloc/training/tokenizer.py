@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from ..models.ehr_positions import EARLIER
 from ..models.response_format import PLACEHOLDER, TAGS
-from .case_store import Case
+from .examples.store import Case
 from .teachers.attribution import PHRASES
 
 PAD, END = "<|pad|>", "<|end|>"

@@ -8,7 +8,7 @@ import duckdb
 
 from ...errors import InputError
 from ..dataset import PreparedDataset
-from ..files import find_tables
+from ..io.files import find_tables
 from .hierarchy import Hierarchy
 
 _OMOP_TABLES = ("concept", "concept_ancestor")

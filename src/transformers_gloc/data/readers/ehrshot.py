@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
-from ..columns import Kind
-from ..database import quote
 from ..dataset import Task
+from ..etl.labels import default_question
 from ..extract import Extract
-from ..files import find_tables, table_name, walk
-from ..tasks import default_question
+from ..io.columns import Kind
+from ..io.database import quote
+from ..io.files import find_tables, table_name, walk
 from . import omop_vocabulary
 from .event_stream import COLUMNS, read_events
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pyarrow as pa
 
 from .. import icd
-from ..columns import Kind
-from ..database import listed
 from ..extract import ADMISSION, BIRTH, DEATH, DISCHARGE, FEMALE, MALE, Extract
+from ..io.columns import Kind
+from ..io.database import listed
 
 COLUMNS = {
     "subject_id|patient_id": Kind.ID,

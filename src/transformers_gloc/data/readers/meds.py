@@ -8,14 +8,14 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from ...errors import InputError
-from ..columns import Kind
-from ..database import quote
 from ..dataset import SPLITS, Task
+from ..etl.labels import LABEL_COLUMNS, default_question
 from ..extract import Extract
-from ..files import is_parquet, walk
-from ..table_files import reading
-from ..tables import load
-from ..tasks import LABEL_COLUMNS, default_question
+from ..io.columns import Kind
+from ..io.database import quote
+from ..io.files import is_parquet, walk
+from ..io.table_files import reading
+from ..io.tables import load
 from .event_stream import read_events
 
 LAYOUT = "data/**/*.parquet, and usually metadata/"

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from ...errors import InputError
-from ..columns import Kind
 from ..extract import BIRTH, DEATH, Extract
-from ..files import find_tables
+from ..io.columns import Kind
+from ..io.files import find_tables
 from . import mimic_icu
 from .mimic_tables import Module
 from .notes import hospital_course

@@ -1,7 +1,7 @@
 """MIMIC-IV's `icu` module."""
 
-from ..columns import Kind
-from ..database import listed
+from ..io.columns import Kind
+from ..io.database import listed
 from .mimic_tables import Module
 
 TABLES = ("icustays", "chartevents", "inputevents", "outputevents", "procedureevents", "d_items")

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..columns import Kind
 from ..extract import Extract
+from ..io.columns import Kind
 
 
 class Module:

@@ -1,6 +1,6 @@
 """The hospital course of a discharge summary."""
 
-from ..database import quote
+from ..io.database import quote
 
 # The sections that can follow it. Its own sub-headings, such as "ACTIVE ISSUES:", are not among them.
 _NEXT_SECTIONS = (

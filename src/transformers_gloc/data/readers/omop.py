@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .. import icd
-from ..columns import Kind
-from ..database import listed
 from ..extract import BIRTH, DEATH, FEMALE, MALE, Extract
-from ..files import find_tables
+from ..io.columns import Kind
+from ..io.database import listed
+from ..io.files import find_tables
 from . import omop_vocabulary as vocabulary
 from .notes import hospital_course
 

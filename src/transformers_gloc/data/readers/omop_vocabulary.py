@@ -7,10 +7,10 @@ import pyarrow as pa
 
 from ...errors import InputError
 from .. import icd
-from ..columns import Kind
-from ..database import Database, listed
 from ..extract import Extract
-from ..files import find_tables
+from ..io.columns import Kind
+from ..io.database import Database, listed
+from ..io.files import find_tables
 
 TABLES = ("concept", "concept_ancestor")
 INPATIENT = (9201, 262, 8717, 32037)

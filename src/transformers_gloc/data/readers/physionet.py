@@ -12,10 +12,10 @@ from pathlib import Path
 import pyarrow as pa
 
 from ...errors import InputError
-from ..columns import Kind
-from ..database import quote
+from ..etl.labels import LONG_STAY, MORTALITY
 from ..extract import ADMISSION, BIRTH, FEMALE, MALE, Extract
-from ..tasks import LONG_STAY, MORTALITY
+from ..io.columns import Kind
+from ..io.database import quote
 
 LAYOUT = "set-a/ or set-a.tar.gz, with Outcomes-a.txt"
 # The records count time from ICU admission and have no dates.

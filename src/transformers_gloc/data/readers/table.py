@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from ..extract import Extract
-from ..files import table_name, walk, without_copies
-from ..table_files import open_table
+from ..io.files import table_name, walk, without_copies
+from ..io.table_files import open_table
 from .event_stream import COLUMNS, read_events
 
 LAYOUT = "one CSV or Parquet file with subject_id, time and code, alone or as events.* in its folder"

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from ...errors import InputError
 from ...folders import replacing_whole
-from ..recognition import SIMULATION_MARKER
+from ..etl.recognition import SIMULATION_MARKER
 from .catalog import load_catalog
 from .events import draw_exposures, draw_measurements, write_notes
 from .omop import COLUMNS, Block, vocabulary_tables

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...errors import InputError
-from ..metrics import score_predictions
+from ..metrics.scores import score_predictions
 
 MACRO, ONLY_TASK = "macro", ""
 OPTIONS = """

@@ -5,8 +5,8 @@ from pathlib import Path
 from ...distributed import on_main
 from ...evaluation.predictions import prediction_file, prediction_table, write_predictions
 from ...progress import progress
+from ..runner.workspace import Workspace
 from ..settings import System
-from ..workspace import Workspace
 from .boosting import run_lightgbm
 from .cases import Results, held_out_cases
 from .features import counts, summaries

@@ -4,8 +4,8 @@ import lightgbm
 import numpy as np
 from scipy import sparse
 
-from ..case_store import Case
-from ..workspace import Workspace
+from ..examples.store import Case
+from ..runner.workspace import Workspace
 from .cases import Results, held_out_cases, known_cases, labels_of, patient_folds
 from .features import Features
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ..case_store import Case
-from ..workspace import Workspace
+from ..examples.store import Case
+from ..runner.workspace import Workspace
 
 #: For each task as soon as it is done: its name, its held-out cases and their probabilities.
 Results = Iterator[tuple[str, list[Case], np.ndarray]]

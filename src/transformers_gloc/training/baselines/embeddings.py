@@ -11,7 +11,7 @@ from transformers import AutoModel
 from transformers.utils import cached_file
 
 from ...progress import progress
-from ..workspace import Workspace
+from ..runner.workspace import Workspace
 from .cases import Results, held_out_cases, known_cases
 from .linear import regress
 from .text import context_length, load_frozen, serialize

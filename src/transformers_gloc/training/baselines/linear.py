@@ -7,8 +7,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 from ...errors import InputError
-from ..case_store import Case
-from ..workspace import Workspace
+from ..examples.store import Case
+from ..runner.workspace import Workspace
 from .cases import Results, held_out_cases, known_cases, labels_of, patient_folds
 from .features import counts
 

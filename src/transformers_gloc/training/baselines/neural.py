@@ -11,12 +11,12 @@ from transformers import set_seed
 
 from ...errors import InputError
 from ...models.ehr_positions import pad_positions
-from ..case_store import prevalence
-from ..encoder import ENCODER_FILE
-from ..label_trainer import train_on_labels
+from ..examples.store import prevalence
+from ..runner.workspace import Workspace
 from ..settings import Warmup
-from ..warmup import EncoderClassifier
-from ..workspace import Workspace
+from ..stages.encoder import ENCODER_FILE
+from ..stages.warmup import EncoderClassifier
+from ..trainers.labels import train_on_labels
 from .cases import Results, held_out_cases
 from .recurrent import EventSequenceModel
 

@@ -10,7 +10,7 @@ from ...errors import InputError
 from ...models.ehr_events import Events
 from ...models.ehr_positions import event_tokens, pool
 from ...models.ehr_vocabulary import FIRST_CONCEPT_ID, STATISTICS, EhrVocabulary
-from ..precision import has_bf16
+from ..trainers.precision import has_bf16
 
 LEAST, GREATEST = STATISTICS.index("least"), STATISTICS.index("greatest")
 

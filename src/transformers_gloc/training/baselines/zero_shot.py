@@ -13,8 +13,8 @@ from transformers.utils import ModelOutput
 from ...errors import InputError
 from ...models.response_format import ANSWER_OPEN, NO, YES, ResponseFormat
 from ...progress import progress
+from ..runner.workspace import Workspace
 from ..settings import ZeroShot
-from ..workspace import Workspace
 from .cases import Results, held_out_cases
 from .text import context_length, load_frozen, serialize
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import InputError
-from ..leakage import leaks_outcome
+from ..trainers.leakage import leaks_outcome
 from .chat import ChatServer, LocalChat
 
 logger = logging.getLogger(__name__)

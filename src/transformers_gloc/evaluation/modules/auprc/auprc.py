@@ -1,6 +1,6 @@
 """The `evaluate` module `auprc`."""
 
-from transformers_gloc.evaluation.modules import wrapping
+from .. import wrapping
 
 
 class Auprc(wrapping.ProbabilityMetric):

@@ -1,6 +1,6 @@
 """The `evaluate` module `auroc`."""
 
-from transformers_gloc.evaluation.modules import wrapping
+from .. import wrapping
 
 
 class Auroc(wrapping.ProbabilityMetric):

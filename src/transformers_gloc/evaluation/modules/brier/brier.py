@@ -1,6 +1,6 @@
 """The `evaluate` module `brier`."""
 
-from transformers_gloc.evaluation.modules import wrapping
+from .. import wrapping
 
 
 class Brier(wrapping.ProbabilityMetric):

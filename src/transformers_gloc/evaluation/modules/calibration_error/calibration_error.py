@@ -1,6 +1,6 @@
 """The `evaluate` module `calibration_error`."""
 
-from transformers_gloc.evaluation.modules import wrapping
+from .. import wrapping
 
 
 class CalibrationError(wrapping.ProbabilityMetric):

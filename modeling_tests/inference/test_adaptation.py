@@ -1,0 +1,115 @@
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.special import expit
+
+from transformers_gloc.data import prepare
+from transformers_gloc.data.simulator import simulate
+from transformers_gloc.errors import InputError
+from transformers_gloc.evaluation.external_validation import calibrate_copy
+from transformers_gloc.inference import adaptation, calibration
+from transformers_gloc.inference.adaptation import adapt, embed_descriptions
+from transformers_gloc.inference.batching import answer_labels
+from transformers_gloc.inference.loading import load_pipeline
+
+
+@pytest.fixture(scope="module")
+def other_hospital(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("elsewhere") / "hospital"
+    simulate(folder, 150, seed=1)
+    return folder
+
+
+def recoded(hospital, folder, change):
+    """The hospital, prepared, with `change` applied to the table of its lab concepts."""
+    source = shutil.copytree(hospital, folder / "source")
+    concepts = pd.read_csv(source / "concept.csv", dtype=str, keep_default_na=False)
+    is_lab = concepts["vocabulary_id"] == "LOINC"
+    concepts[is_lab] = change(concepts[is_lab])
+    concepts.to_csv(source / "concept.csv", index=False)
+    return prepare(source, folder / "data")
+
+
+def direct(run, dataset):
+    ask = load_pipeline(run.out)
+    coverage = adapt(ask, dataset)
+    return coverage, answer_labels(ask, dataset, "mortality", "held_out", ("direct",))[1]["direct"]
+
+
+@pytest.mark.parametrize("codes", [lambda old: "local-" + old, lambda old: np.roll(old, 1)], ids=["new", "swapped"])
+def test_renumbered_codes_are_matched_by_description(tiny_run, other_hospital, tmp_path, codes):
+    same, expected = direct(tiny_run, recoded(other_hospital, tmp_path / "same", lambda labs: labs))
+    dataset = recoded(
+        other_hospital, tmp_path / "new", lambda labs: labs.assign(concept_code=codes(labs["concept_code"]))
+    )
+    coverage, answers = direct(tiny_run, dataset)
+    assert coverage.matched > same.matched + 0.5
+    assert coverage.understood == pytest.approx(same.understood, abs=0.02)
+    assert answers == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_source_that_the_model_cannot_read_is_refused(tiny_run, other_hospital, tmp_path):
+    def foreign(labs):
+        return labs.assign(concept_code="x" + labs["concept_code"], concept_name="Test " + labs["concept_code"])
+
+    with pytest.raises(InputError, match=r"understands \d+% of the events"):
+        direct(tiny_run, recoded(other_hospital, tmp_path, foreign))
+
+
+def test_a_known_code_with_its_unit_appended_is_that_code_and_is_saved_unless_rare(
+    tiny_run, other_hospital, tmp_path, monkeypatch
+):
+    def with_unit(labs):
+        labs = labs.copy()
+        labs.loc[labs["concept_code"] == "2524-7", ["concept_code", "concept_name"]] = ["2524-7//mmol/L", "Unnamed"]
+        return labs
+
+    ask = load_pipeline(tiny_run.out)
+    adapt(ask, dataset := recoded(other_hospital, tmp_path, with_unit))
+    for min_patients, aliases in ((5, {"LOINC/2524-7//mmol/L": "LOINC/2524-7"}), (1000, {})):
+        monkeypatch.setattr(adaptation, "MIN_PATIENTS", min_patients)
+        adaptation.forget_rare_aliases(ask.processor.vocabulary, dataset)
+        assert ask.processor.vocabulary.aliases == aliases
+
+
+def test_a_known_description_embeds_to_its_stored_row(tiny_run):
+    ask = load_pipeline(tiny_run.out)
+    rows = embed_descriptions(ask, ask.processor.vocabulary.typed_descriptions())
+    torch.testing.assert_close(rows, ask.model.model.ehr_encoder.descriptions, atol=1e-4, rtol=0)
+
+
+def test_a_calibrated_copy_keeps_new_codes_and_is_calibrated_there_only(
+    tiny_run, other_hospital, tmp_path, monkeypatch
+):
+    def one_new_test(labs):
+        labs = labs.copy()
+        labs.loc[labs["concept_code"] == "2524-7", ["concept_code", "concept_name"]] = ["local", "Lactic acid"]
+        return labs
+
+    dataset, ask = recoded(other_hospital, tmp_path, one_new_test), load_pipeline(tiny_run.out)
+    _, whole = next(tiny_run.dataset.records())
+    known = [row for row in whole.to_pylist() if row["code"] in {c.code for c in ask.processor.vocabulary.concepts}]
+    before = ask.forward([ask.preprocess({"record": known}, task="mortality")])[0]
+    size = len(ask.processor.vocabulary)
+    assert adapt(ask, dataset).embedded > 0 and len(ask.processor.vocabulary) > size
+    monkeypatch.setattr(calibration, "MIN_CASES_A_CLASS", 2)
+    calibrate_copy(ask, dataset, tmp_path / "copy")
+
+    copy = load_pipeline(tmp_path / "copy")
+    assert "long_stay" not in adapt(copy, dataset).uncalibrated
+    record = [{"time": "2024-01-01", "code": "LOINC/local", "numeric_value": 9}]
+    assert copy(record=record, task="long_stay")["evidence"] == [{"text": "Lactic acid", "events": [0]}]
+    assert "long_stay" in adapt(copy, tiny_run.dataset).uncalibrated
+    after = copy.forward([copy.preprocess({"record": known}, task="mortality")])[0]
+    assert after.chain == before.chain and after.log_odds == pytest.approx(before.log_odds, abs=1e-4)
+
+
+def test_platt_recovers_a_known_map_and_never_reverses_the_order():
+    random = np.random.default_rng(0)
+    log_odds = random.normal(0, 2, 20_000)
+    labels = random.random(20_000) < expit(0.6 * log_odds - 1.5)
+    assert calibration.fit_platt(log_odds, labels) == pytest.approx([0.6, -1.5], abs=0.05)
+    assert calibration.fit_platt(-log_odds, labels)[0] > 0

@@ -1,0 +1,107 @@
+"""The audit: what became of every row, and of every stay."""
+
+from collections import Counter
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..dataset import SPLITS, PreparedDataset
+
+
+def account_for_rows(
+    read: dict[str, int], kept: Counter[str], moved: Counter[tuple[str, str]], dropped: Counter[tuple[str, str]]
+) -> dict[str, Any]:
+    """The audit's `tables` and `rows`. Rows read and rows kept or dropped are counted apart, and must agree."""
+
+    def by_reason(counts: Counter[tuple[str, str]], table: str | None) -> dict[str, int]:
+        total: Counter[str] = Counter()
+        for (name, reason), rows in sorted(counts.items()):
+            if table in (None, name):
+                total[reason] += rows
+        return dict(total)
+
+    def entry(table: str | None, rows_read: int, rows_kept: int) -> dict[str, Any]:
+        reasons = by_reason(dropped, table)
+        if rows_read != rows_kept + sum(reasons.values()):
+            raise RuntimeError(f"{table}: {rows_read} rows read, but {rows_kept} kept and these dropped: {reasons}")
+        return {"read": rows_read, "kept": rows_kept, "moved": by_reason(moved, table), "dropped": reasons}
+
+    tables = {table: entry(table, rows, kept[table]) for table, rows in read.items()}
+    return {"rows": entry(None, sum(read.values()), kept.total()), "tables": tables}
+
+
+def _table(title: str, *headers: str) -> Table:
+    table = Table(title=title, title_justify="left", title_style="bold", box=None, pad_edge=False)
+    for number, header in enumerate(headers):
+        table.add_column(header, justify="right" if number else "left", overflow="fold")
+    return table
+
+
+def _add(table: Table, *cells: object, style: str = "") -> None:
+    table.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else str(cell)) for cell in cells), style=style)
+
+
+def _rows(audit: dict[str, Any]) -> Table:
+    table = _table("Rows", "table", "read", "kept", "moved", "dropped")
+    for name, entry in [*audit["tables"].items(), ("all", audit["rows"])]:
+        moved, dropped = entry["moved"], entry["dropped"]
+        _add(table, name, entry["read"], entry["kept"], sum(moved.values()), sum(dropped.values()))
+        if name != "all":
+            for reason, rows in moved.items():
+                _add(table, f"  {reason}", "", "", rows, "", style="dim")
+            for reason, rows in dropped.items():
+                _add(table, f"  {reason}", "", "", "", rows, style="dim")
+    return table
+
+
+def _tasks(audit: dict[str, Any]) -> Table:
+    table = _table("Tasks: cases (share positive)", "task", "all", *SPLITS)
+    for name, entry in audit["tasks"].items():
+        if "skipped" in entry:
+            _add(table, f"{name}: skipped, {entry['skipped']}", style="yellow")
+        else:
+            parts = [entry, *entry["splits"].values()]
+            _add(
+                table,
+                name,
+                *(f"{p['cases']:,} ({p['positives'] / p['cases']:.1%})" if p["cases"] else 0 for p in parts),
+            )
+        if flow := entry.get("flow"):
+            _add(table, f"  {flow['from']}", flow["candidates"], style="dim")
+            for reason, cases in flow["excluded"].items():
+                _add(table, f"  {reason}", -cases, style="dim")
+    return table
+
+
+def print_audit(dataset: PreparedDataset, console: Console | None = None) -> None:
+    """Print the audit of `dataset`. Text from the source is never read as markup."""
+    console, audit = console or Console(), dataset.audit
+
+    def say(text: str, style: str = "") -> None:
+        console.print(Text(text, style=style))
+
+    stays, end = audit["stays"], audit["end_of_source"]
+    say(
+        f"{dataset.name} ({dataset.source_format}): {audit['subjects']:,} patients, {audit['events']:,} events, "
+        f"{audit['codes']:,} codes",
+        "bold",
+    )
+    say(f"Terms: {dataset.terms}. {dataset.origin.credit}".strip())
+    say(f"{stays['stays']:,} stays from {stays['inpatient_visits']:,} inpatient visits, of {stays['visits']:,} visits")
+    say(f"End of the source: {end['date']} ({'as set' if end['set_by_user'] else 'set end_of_source to change it'})")
+    patients = ", ".join(f"{count:,} {split}" for split, count in audit["splits"]["subjects"].items())
+    say(f"Splits, {audit['splits']['method']}: {patients}")
+    console.print("", _rows(audit), "", _tasks(audit), "")
+    for what, count in audit["remarks"].items():
+        say(f"{what[0].upper()}{what[1:]}: {count:,}")
+    if audit["not_read"]:
+        say(f"Not read: {', '.join(audit['not_read'])}", "dim")
+    for name, entry in audit["tasks"].items():
+        for code in entry.get("giveaways", []):
+            say(
+                f"Possible leak in {name}: {code['description']} ({code['code']}) is in the input of "
+                f"{code['share_of_positives']:.0%} of positive and {code['share_of_negatives']:.0%} of negative cases.",
+                "bold red",
+            )

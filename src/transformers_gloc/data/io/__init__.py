@@ -1,0 +1,1 @@
+"""Finding files, reading their formats and spellings, and the DuckDB connection that they are loaded into."""

@@ -1,0 +1,85 @@
+"""Putting a dataset's cases to the pipeline, a batch at a time."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import groupby, islice
+
+import pyarrow as pa
+
+from ..data import PreparedDataset
+from ..models import EhrQuestionAnsweringPipeline, RecordError
+from ..models.ehr_records import Record
+from ..models.pipeline_gloc_ehr import Query
+from ..progress import progress
+
+#: A batch holds about this many numbers in one layer of a 64-token chain, whatever the model's width.
+BATCH_BUDGET = 2**21
+
+
+@dataclass(slots=True)
+class Point:
+    subject_id: int
+    prediction_time: datetime
+    label: bool | None = None
+
+
+@dataclass
+class Asked:
+    """A case with its whole record. `query` is None if the record has no event that the model knows by then."""
+
+    point: Point
+    record: pa.Table
+    query: Query | None = None
+
+
+def batch_size(ask: EhrQuestionAnsweringPipeline) -> int:
+    return max(1, BATCH_BUDGET // (64 * ask.model.config.hidden_size))
+
+
+def ask_in_batches(
+    ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, points: pa.Table, description: str, **task: str | None
+) -> Iterator[list[Asked]]:
+    """The `points` (subject_id, prediction_time and perhaps boolean_value) for a `task=` or a `question=`."""
+    ask.processor.find_task(task.get("task"), task.get("question"))
+    return (preprocess(ask, batch, **task) for batch in read_in_batches(dataset, points, batch_size(ask), description))
+
+
+def read_in_batches(dataset: PreparedDataset, points: pa.Table, size: int, description: str) -> Iterator[list[Asked]]:
+    """The `points` with their records, in the dataset's order. Only one batch of them is ever in memory."""
+    points = points.sort_by("subject_id").combine_chunks()
+    subjects = points["subject_id"].to_numpy()
+
+    def cases() -> Iterator[Asked]:
+        for subject, table in dataset.records(subjects):
+            start, stop = subjects.searchsorted(subject), subjects.searchsorted(subject, "right")
+            for row in points.slice(start, stop - start).to_pylist():
+                yield Asked(Point(subject, row["prediction_time"], row.get("boolean_value")), table)
+
+    stream = iter(progress(cases(), description, len(points)))
+    return iter(lambda: list(islice(stream, size)), [])
+
+
+def preprocess(ask: EhrQuestionAnsweringPipeline, batch: list[Asked], **task: str | None) -> list[Asked]:
+    """`batch`, with each case's `query` filled in."""
+    for _, group in groupby(batch, lambda asked: asked.point.subject_id):
+        record = Record.of((cases := list(group))[0].record)
+        for asked in cases:
+            with suppress(RecordError):
+                asked.query = ask.preprocess({"record": record, "prediction_time": asked.point.prediction_time}, **task)
+    return batch
+
+
+def answer_labels(
+    ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, task: str, split: str, modes: tuple[str, ...]
+) -> tuple[list[Point], dict[str, list[float]]]:
+    """A split's cases that have a known event, and their raw log-odds in each of the modes "direct" and "reasoning"."""
+    points: list[Point] = []
+    log_odds: dict[str, list[float]] = {mode: [] for mode in modes}
+    for batch in ask_in_batches(ask, dataset, dataset.labels(task, split), f"{task}, {split}", task=task):
+        points += [asked.point for asked in batch if asked.query]
+        if queries := [asked.query for asked in batch if asked.query]:
+            for mode in modes:
+                log_odds[mode] += [reply.log_odds for reply in ask.forward(queries, explain=mode == "reasoning")]
+    return points, log_odds

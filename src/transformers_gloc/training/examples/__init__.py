@@ -1,0 +1,1 @@
+"""Training examples: their store, sampling and augmentation."""

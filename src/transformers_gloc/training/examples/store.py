@@ -1,0 +1,163 @@
+"""Records cut at every time that a run needs, in a memory-mapped Arrow file, and the cases that point at them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from datetime import datetime, timedelta
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ...data import PreparedDataset
+from ...errors import InputError
+from ...models.ehr_events import Events, cut_record
+from ...models.ehr_records import Record
+from ...models.ehr_vocabulary import EhrVocabulary
+from ...progress import progress
+from ..settings import Questions
+
+EVENTS_FILE, CASES_FILE = "events.arrow", "cases.parquet"
+RECORDS_A_BATCH = 512
+MAX_MOMENTS_A_STAY = 4
+HOUR = timedelta(hours=1)
+COLUMNS = [field.name for field in fields(Events)]
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """A record at one time: with a task and its label, or a whole stay with its discharge note's hospital course.
+
+    A question that labels itself has its own `question`, about the `test` of that name and a `direction`.
+    """
+
+    record: int
+    subject_id: int
+    prediction_time: datetime
+    split: str
+    hours_since_admission: float
+    task: str | None = None
+    label: bool | None = None
+    course: str | None = None
+    question: str | None = None
+    test: str | None = None
+    direction: int = 0
+
+
+class Moment(NamedTuple):
+    """A cut in the middle of a stay, the record of that whole stay, and the hours from the one to the other."""
+
+    case: Case
+    whole_stay: int
+    hours_left: float
+
+
+def prevalence(cases: list[Case]) -> float:
+    return sum(bool(case.label) for case in cases) / len(cases)
+
+
+class CaseStore:
+    def __init__(self, folder: Path):
+        self.cases = [Case(**row) for row in pq.read_table(folder / CASES_FILE).to_pylist()]
+        self._file = pa.ipc.open_file(pa.memory_map(str(folder / EVENTS_FILE)))
+        self._batch = cache(self._read_batch)
+
+    def _read_batch(self, index: int) -> tuple[np.ndarray, Events]:
+        columns = self._file.get_batch(index).columns
+        return columns[0].offsets.to_numpy(), Events(*(column.values.to_numpy() for column in columns))
+
+    def events(self, record: int) -> Events:
+        batch, row = divmod(record, RECORDS_A_BATCH)
+        offsets, events = self._batch(batch)
+        return events[offsets[row] : offsets[row + 1]]
+
+    def length(self, case: Case) -> int:
+        """How many concepts, stay by stay, the case's record has."""
+        events = self.events(case.record)
+        return 1 + int(np.count_nonzero(np.diff(events.concept)))
+
+    def labelled(self, split: str, task: str | None = None) -> list[Case]:
+        cases = (case for case in self.cases if case.split == split and case.task and not case.question)
+        return [case for case in cases if task in (None, case.task)]
+
+    def questions(self, split: str) -> list[Case]:
+        return [case for case in self.cases if case.split == split and case.question]
+
+    def stays(self, split: str) -> list[Case]:
+        """Whole stays or, for a source that has none, each record of a labelled case."""
+        stays = [case for case in self.cases if case.split == split and case.task is None]
+        return stays or list({case.record: case for case in self.labelled(split)}.values())
+
+
+def write_case_store(
+    folder: Path, dataset: PreparedDataset, vocabulary: EhrVocabulary, questions: Questions
+) -> tuple[CaseStore, list[Moment]]:
+    """Cut each record for its labels and, outside the held-out split, at the end of each stay and at random moments."""
+    cases: list[Case] = []
+    moments: list[Moment] = []
+    records = _cut_records(dataset, vocabulary, questions, cases, moments)
+    batches = map(_as_batch, iter(lambda: list(islice(records, RECORDS_A_BATCH)), []))
+    if (first := next(batches, None)) is None:
+        raise InputError("No case has an event of a code that enough training patients share.")
+    with pa.ipc.new_file(folder / EVENTS_FILE, first.schema) as writer:
+        writer.write_batch(first)
+        for batch in batches:
+            writer.write_batch(batch)
+    write_cases(folder, cases)
+    return CaseStore(folder), moments
+
+
+def write_cases(folder: Path, cases: list[Case]) -> None:
+    columns = {field.name: [getattr(case, field.name) for case in cases] for field in fields(Case)}
+    pq.write_table(pa.table(columns), folder / CASES_FILE)
+
+
+def _as_batch(records: list[Events]) -> pa.RecordBatch:
+    offsets = np.cumsum([0, *map(len, records)])
+    values = (np.concatenate([getattr(events, name) for events in records]) for name in COLUMNS)
+    return pa.record_batch([pa.LargeListArray.from_arrays(offsets, column) for column in values], names=COLUMNS)
+
+
+def _cut_records(
+    dataset: PreparedDataset, vocabulary: EhrVocabulary, questions: Questions, cases: list[Case], moments: list[Moment]
+) -> Iterator[Events]:
+    """Yields each cut that holds a known event, and appends what uses it to `cases` or `moments`."""
+    splits = {row["subject_id"]: row["split"] for row in dataset.splits().to_pylist()}
+    labels, stays = defaultdict(list), defaultdict(list)
+    for task in dataset.tasks:
+        for row in dataset.labels(task).to_pylist():
+            labels[row["subject_id"]].append((row["prediction_time"], task, row["boolean_value"]))
+    for split in ("train", "tuning"):
+        for stay in dataset.stays(split).to_pylist():
+            stays[stay["subject_id"]].append(stay)
+    subjects, count, random = sorted({*labels, *stays}), 0, np.random.default_rng(0)
+    moments_a_stay = min(MAX_MOMENTS_A_STAY, questions.moments / max(1, sum(map(len, stays.values()))))
+    for subject, table in progress(dataset.records(subjects), "Cutting records", len(subjects)):
+        record, uses, earlier = Record.of(table), defaultdict(list), {}
+        for time, task, label in labels[subject]:
+            uses[time].append({"task": task, "label": label})
+        for stay in stays[subject]:
+            uses[end := _last_event(record, stay["end"])].append({"course": stay["hospital_course"]})
+            hours = (end - stay["start"]) / HOUR - min(questions.horizons)
+            for share in random.random(int(moments_a_stay + random.random()) * (hours > 0)):
+                earlier[stay["start"] + share * hours * HOUR] = end
+        cut_at: dict[datetime, Case] = {}
+        for time in uses | earlier:
+            if len((cut := cut_record(record, time, vocabulary, dataset.current_stay_only)).events):
+                cut_at[time] = Case(count, subject, time, splits[subject], cut.hours_since_admission)
+                count += 1
+                yield cut.events
+        cases += [replace(case, **use) for time, case in cut_at.items() for use in uses[time]]
+        for time, end in earlier.items():
+            if time in cut_at and end in cut_at:
+                moments.append(Moment(cut_at[time], cut_at[end].record, (end - time) / HOUR))
+
+
+def _last_event(record: Record, end: datetime | None) -> datetime:
+    """A source may stop recording before a stay ends, and the gap would tell how long the stay was."""
+    times = record.time[record.time <= np.datetime64(end or datetime.max)]
+    return times.max().item() if len(times) else end or datetime.max

@@ -1,0 +1,1 @@
+"""Running a recipe's stages in a run's folder, and resuming them."""

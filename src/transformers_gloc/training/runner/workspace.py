@@ -1,0 +1,143 @@
+"""What a stage is given: the recipe, the run's folders, and what earlier stages left there."""
+
+from dataclasses import asdict, dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from transformers import AutoConfig, AutoTokenizer
+
+from ...data import PreparedDataset
+from ...distributed import on_main
+from ...errors import InputError
+from ...inference.adaptation import copy_description_backbone, site_of
+from ...models import GlocEhrConfig, GlocEhrForCausalLM, GlocEhrProcessor
+from ...models.ehr_positions import Positions, make_positions
+from ...models.ehr_tasks import TaskSpec
+from ...models.ehr_vocabulary import VOCABULARY_FILE, EhrVocabulary
+from ..code_trees import Ancestry, find_ancestry
+from ..examples.augmentation import thin
+from ..examples.sampling import by_length, draw, examples_a_step
+from ..examples.store import Case, CaseStore, prevalence
+from ..settings import Loop, Recipe, Thinning
+
+
+@dataclass
+class Workspace:
+    recipe: Recipe
+    out: Path
+
+    def folder(self, stage: str) -> Path:
+        return self.out / "stages" / stage
+
+    @cached_property
+    def dataset(self) -> PreparedDataset:
+        return PreparedDataset(self.out / "data")
+
+    @cached_property
+    def store(self) -> CaseStore:
+        return CaseStore(self.folder("vocabulary"))
+
+    @cached_property
+    def vocabulary(self) -> EhrVocabulary:
+        return EhrVocabulary.load(self.folder("vocabulary") / VOCABULARY_FILE)
+
+    @cached_property
+    def ancestry(self) -> Ancestry | None:
+        return find_ancestry(self.dataset, self.vocabulary) if self.recipe.encoder.hierarchy else None
+
+    @property
+    def backbone(self) -> str:
+        """The name or folder of the language model as it was before any EHR stage."""
+        return self.recipe.backbone.name or str(self.folder("backbone"))
+
+    @cached_property
+    def processor(self) -> GlocEhrProcessor:
+        questions, settings = self.store.questions("train"), self.recipe.questions
+        return GlocEhrProcessor(
+            AutoTokenizer.from_pretrained(self.backbone),
+            self.vocabulary,
+            global_memory_size=self.recipe.interface.global_memory_size,
+            pool_events=self.recipe.vocabulary.pool_events,
+            max_positions=self.recipe.vocabulary.max_positions,
+            current_stay_only=self.dataset.current_stay_only,
+            tasks={name: TaskSpec(task.question, task.anchor, task.hours) for name, task in self.dataset.tasks.items()},
+            templates=settings.templates if questions else (),
+            horizons=settings.horizons if questions else (),
+            template_prevalence=prevalence(questions) if questions else 0.5,
+            open_questions=self.recipe.backbone.name is not None,
+            data_terms=self.dataset.terms,
+        )
+
+    def model_settings(self) -> dict[str, Any]:
+        """The fields that the recipe and the data add to the backbone's config."""
+        encoder, width = self.recipe.encoder, AutoConfig.from_pretrained(self.backbone).hidden_size
+        name = self.recipe.backbone.name
+        return {
+            **self.processor.model_settings(),
+            **self.recipe.interface.model_dump(),
+            **(self.ancestry.model_settings() if self.ancestry else {}),
+            "ehr_description_size": min(self.recipe.descriptions.size, width),
+            "ehr_hidden_size": encoder.hidden_size,
+            "ehr_num_hidden_layers": encoder.num_layers,
+            "ehr_num_attention_heads": encoder.num_heads,
+            "ehr_value_size": encoder.value_size,
+            "ehr_dropout": encoder.dropout,
+            "ehr_id_dropout": encoder.id_dropout,
+            "trained_on": self.dataset.name,
+            "trained_at": site_of(self.dataset),
+            "data_terms": self.dataset.terms,
+            "data_origins": [asdict(self.dataset.origin)],
+            # A relative folder could not be told from a Hub name, once the working directory has changed.
+            "description_backbone": str(Path(name).resolve()) if name and Path(name).is_dir() else name,
+        }
+
+    def config(self, **changes: Any) -> GlocEhrConfig:
+        backbone, settings = AutoConfig.from_pretrained(self.backbone), self.model_settings() | changes
+        try:
+            return GlocEhrConfig.from_backbone(backbone, attn_implementation="sdpa", **settings)
+        except ValueError as error:
+            raise InputError(f"The recipe's model cannot be built. {error}") from None
+
+    def load_model(self, stage: str) -> GlocEhrForCausalLM:
+        return GlocEhrForCausalLM.from_pretrained(self.folder(stage))
+
+    @on_main
+    def save_model(self, model: GlocEhrForCausalLM, folder: Path) -> None:
+        """Every stage from alignment on leaves a whole checkpoint, which the pipeline can load."""
+        model.config.use_cache = True  # Trainer turns it off.
+        model.save_pretrained(folder)
+        self.processor.save_pretrained(str(folder))
+        if self.recipe.backbone.name is None:
+            copy_description_backbone(self.backbone, folder)
+
+    def schedule(self, cases: list[Case], loop: Loop, steps: int, offset: int = 0) -> list[tuple[Case, int]]:
+        """The cases of a loop in their order, each with the seed of its view. Tasks are drawn equally often."""
+        drawn = draw(cases, steps * examples_a_step(loop), self.recipe.seed + offset, lambda case: case.task)
+        return by_length(drawn, cache(self.length), loop.batch_size)
+
+    def length(self, case: Case) -> int:
+        """About how many positions the case's record has."""
+        settings = self.recipe.vocabulary
+        length = self.store.length(case) if settings.pool_events else len(self.store.events(case.record))
+        return min(length, settings.max_positions)
+
+    def asked(self, split: str) -> list[Case]:
+        """The cases that the language model learns to answer."""
+        return self.store.labelled(split) + self.store.questions(split)
+
+    def question(self, case: Case) -> str:
+        return case.question or self.dataset.tasks[str(case.task)].question
+
+    def prompt(self, case: Case) -> list[int]:
+        return self.processor.format.prompt(self.question(case))
+
+    def positions(self, case: Case, thinning: Thinning | None = None, seed: int = 0) -> Positions:
+        """A case's model input. A `seed` other than 0 picks one random view of it, always the same."""
+        events = self.store.events(case.record)
+        if seed and thinning:
+            events = thin(events, thinning, np.random.default_rng(seed))
+        settings = self.recipe.vocabulary
+        positions = make_positions(events, self.vocabulary, settings.pool_events, settings.max_positions)
+        return positions.asking_about(case.test, case.direction, self.vocabulary)

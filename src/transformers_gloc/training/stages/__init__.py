@@ -1,0 +1,1 @@
+"""One module for each stage of a recipe, under the stage's name."""

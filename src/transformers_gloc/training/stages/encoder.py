@@ -1,0 +1,123 @@
+"""Stage `encoder`: pre-training by masked prediction and description contrast."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+from torch.nn import functional
+from transformers import TrainingArguments
+
+from ...distributed import on_main
+from ...models import GlocEhrConfig
+from ...models.ehr_events import Events
+from ...models.ehr_positions import Positions, pad_positions
+from ...models.ehr_vocabulary import MASK_ID, STATISTICS, EhrVocabulary
+from ...models.modeling_ehr_encoder import EhrEncoder, normal_scores
+from ...models.modeling_gloc_ehr import GlocEhrPreTrainedModel
+from ..examples.augmentation import thin
+from ..examples.sampling import Examples, count_steps
+from ..examples.store import Case
+from ..loop_trainer import LoopTrainer
+from ..runner.workspace import Workspace
+from ..trainers.loop import fit, make_arguments
+from .descriptions import DESCRIPTIONS_FILE
+
+ENCODER_FILE = "encoder.safetensors"
+ONE_VISIT, LATEST_TRAJECTORY = 0.6, 0.3
+CONTRAST_TEMPERATURE = 0.07
+
+
+class EncoderForPretraining(GlocEhrPreTrainedModel):
+    def __init__(self, config: GlocEhrConfig, contrast_weight: float, value_weight: float = 0):
+        super().__init__(config)
+        self.contrast_weight, self.value_weight = contrast_weight, value_weight
+        self.ehr_encoder = EhrEncoder(config)
+        self.token_head = nn.Linear(config.ehr_hidden_size, config.ehr_vocab_size)
+        self.description_head = nn.Linear(config.ehr_hidden_size, config.ehr_description_size)
+        self.value_head = nn.Linear(config.ehr_hidden_size, len(STATISTICS))
+        self.post_init()
+
+    accepts_loss_kwargs = False
+
+    def forward(
+        self, labels: torch.Tensor, ranks: torch.Tensor | None = None, **ehr_inputs: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        """`labels` is `(records, positions)`: the hidden token at a masked position, else -100.
+
+        `ranks` holds the values from before the masking.
+        """
+        is_masked = labels != -100
+        wanted = is_masked.byte().argsort(dim=1, descending=True, stable=True)[:, : int(is_masked.sum(1).max())]
+        states, targets = self.ehr_encoder(wanted=wanted, **ehr_inputs)[is_masked.gather(1, wanted)], labels[is_masked]
+        distinct, target_of = targets.unique(return_inverse=True)
+        predicted = functional.normalize(self.description_head(states), dim=-1)
+        similarities = predicted @ self.ehr_encoder.descriptions[distinct].T / CONTRAST_TEMPERATURE
+        contrast = functional.cross_entropy(similarities, target_of)
+        loss = functional.cross_entropy(self.token_head(states), targets) + self.contrast_weight * contrast
+        if ranks is not None:
+            predicted = self.value_head(states).float()
+            loss = loss + self.value_weight * functional.mse_loss(predicted, normal_scores(ranks[is_masked]))
+        return {"loss": loss}
+
+
+def pretrain_encoder(workspace: Workspace, folder: Path) -> None:
+    settings, seed = workspace.recipe.encoder, workspace.recipe.seed
+    model = EncoderForPretraining(workspace.config(), settings.contrast_weight, settings.value_weight)
+    model.ehr_encoder.load_state_dict(load_file(workspace.folder("descriptions") / DESCRIPTIONS_FILE), strict=False)
+    if workspace.ancestry is not None:
+        model.ehr_encoder.load_state_dict(workspace.ancestry.buffers(), strict=False)
+
+    stays = workspace.store.stays("train")
+    if steps := count_steps(settings, len(stays)):
+        examples = Examples(workspace.schedule(stays, settings, steps), [], partial(collate_masked, workspace))
+        arguments = make_arguments(TrainingArguments, settings, folder / "loop", steps, seed, None)
+        fit(LoopTrainer(model, arguments, **examples.trainer_arguments()), "Masked prediction")
+    on_main(save_file)(model.ehr_encoder.state_dict(), folder / ENCODER_FILE)
+
+
+def collate_masked(workspace: Workspace, pairs: list[tuple[Case, int]]) -> dict[str, torch.Tensor]:
+    settings, vocabulary, batch = workspace.recipe.encoder, workspace.vocabulary, []
+    for case, view in pairs:
+        random = np.random.default_rng(view)
+        events = thin(sample_view(workspace.store.events(case.record), random), settings, random)
+        positions = workspace.processor.positions(events)
+        if settings.value_weight and "ehr_values" in positions.inputs:
+            positions.inputs["ranks"] = positions.inputs["ehr_values"].copy()
+        masked = choose_masked(positions, vocabulary, settings.mask_share, random)
+        positions.inputs["labels"] = np.full(len(positions), -100)
+        positions.inputs["labels"][masked] = positions.token_ids[masked]
+        hide(positions, masked, vocabulary, random.random(len(masked)) < settings.keep_concept)
+        batch.append(positions)
+    inputs = pad_positions(batch)
+    return inputs | {"labels": inputs["labels"].masked_fill(~inputs["ehr_attention_mask"], -100)}
+
+
+def sample_view(events: Events, random: np.random.Generator) -> Events:
+    """One visit, the latest trajectory or a run of visits, each with the static facts."""
+    kind = random.random()
+    if ONE_VISIT <= kind < ONE_VISIT + LATEST_TRAJECTORY or not events.stay.any():
+        return events
+    first, last = np.sort(random.choice(np.unique(events.stay), 1 if kind < ONE_VISIT else 2))[[0, -1]]
+    return events[((first <= events.stay) & (events.stay <= last)) | np.isnan(events.hours)]
+
+
+def choose_masked(
+    positions: Positions, vocabulary: EhrVocabulary, share: float, random: np.random.Generator, most: int | None = None
+) -> np.ndarray:
+    """That share of the positions that are findings, and at least one position."""
+    eligible = np.flatnonzero(vocabulary.is_citable[positions.token_ids])
+    eligible = eligible if len(eligible) else np.arange(len(positions))
+    return random.permutation(eligible)[: max(1, round(share * len(eligible)))][:most]
+
+
+def hide(positions: Positions, masked: np.ndarray, vocabulary: EhrVocabulary, keep_concept: np.ndarray | bool) -> None:
+    """Take the id, the description and the values from `masked` positions. One with levels may keep its concept."""
+    inputs = positions.inputs
+    concepts = inputs["ehr_concept_ids"][masked]
+    shown = np.where(keep_concept & vocabulary.is_numeric[concepts], concepts, MASK_ID)
+    inputs["ehr_input_ids"][masked] = inputs["ehr_concept_ids"][masked] = shown
+    if "ehr_values" in inputs:
+        inputs["ehr_values"][masked] = 0

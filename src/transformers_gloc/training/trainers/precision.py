@@ -1,0 +1,39 @@
+"""Where bfloat16 is used, and where it is not."""
+
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import eager_mask
+from transformers.models.qwen3.modeling_qwen3 import eager_attention_forward
+
+from ...distributed import processes
+
+ON_CPU = "cpu_attention"
+#: Up to this many keys, plain attention trains faster than a fused one.
+FEW_KEYS = 128
+
+
+def has_bf16() -> bool:
+    return torch.cuda.is_bf16_supported() if torch.cuda.is_available() else torch.cpu._is_avx512_bf16_supported()
+
+
+def tune_attention(model: PreTrainedModel, bf16: bool) -> None:
+    if bf16 and processes().device.type == "cpu":
+        model.set_attn_implementation(ON_CPU)
+
+
+def _attend_on_cpu(
+    module: torch.nn.Module, queries: torch.Tensor, keys: torch.Tensor, *rest: Any, **kwargs: Any
+) -> Any:
+    """SDPA's backward pass in bfloat16 is so slow on a CPU that a step takes twice as long as with either of these."""
+    if torch.is_grad_enabled() and keys.shape[2] <= FEW_KEYS:
+        return eager_attention_forward(module, queries, keys, *rest, **kwargs)
+    with torch.autocast("cpu", enabled=False):
+        widened = (None if part is None else part.float() for part in (queries, keys, *rest))
+        return sdpa_attention_forward(module, *widened, **kwargs)
+
+
+AttentionInterface.register(ON_CPU, _attend_on_cpu)
+AttentionMaskInterface.register(ON_CPU, eager_mask)
