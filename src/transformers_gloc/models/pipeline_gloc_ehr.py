@@ -111,6 +111,10 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
         with self.device_placement(), torch.inference_mode():
             return self._forward(queries, **options)
 
+    def log_odds(self, queries: list[Query], mode: str) -> list[float]:
+        """The raw log-odds of the "direct" answer, or of that after a grounded chain of "reasoning"."""
+        return [reply.log_odds for reply in self.forward(queries, explain=mode == "reasoning")]
+
     def _sanitize_parameters(self, **kwargs: Any) -> tuple[dict, dict, dict]:
         if unknown := set(kwargs) - {"explain", "effects", "grounded", "seed", "max_chain_tokens"}:
             raise TypeError(f"The pipeline has no option {', '.join(sorted(unknown))}.")

@@ -16,7 +16,7 @@ from transformers import Trainer
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
 from ..distributed import processes
-from ..models.upload_guard import GuardedTrainer
+from ..models.upload_guard import require_open
 
 Result = TypeVar("Result")
 #: The model is sharded here and not by accelerate's rules, and its checkpoints are written whole, by one process.
@@ -33,7 +33,7 @@ def wants_fsdp() -> bool:
     return os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" and processes().num_processes > 1
 
 
-class LoopTrainer(GuardedTrainer, Trainer):
+class LoopTrainer(Trainer):
     """Subclasses override `batch_loss`, which may call any part of the model that it is given, any number of times.
 
     FSDP2 cannot be undone, so it trains a copy, whose weights `fit` puts back into `given_model`. It gathers each
@@ -114,6 +114,32 @@ class LoopTrainer(GuardedTrainer, Trainer):
         super()._save_rng_state(output_dir)
         if self.args.world_size > 1:
             torch.distributed.barrier()
+
+    def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
+        """`push_to_hub=True` calls this while the trainer is constructed."""
+        require_open(self)
+        super().init_hf_repo(*args, **kwargs)
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card_fields: Any,
+    ) -> Any:
+        """Send the model alone, since the output folder holds optimizer states, pickles and logs."""
+        if self.is_fsdp_enabled:
+            raise NotImplementedError("Under FSDP no process has the whole model. Save it, and use `gloc publish`.")
+        self.init_hf_repo(token=token, private=private)
+        if not self.is_world_process_zero():
+            return None
+        options = {"token": token or self.args.hub_token, "revision": revision or self.args.hub_revision}
+        return self.model.push_to_hub(self.hub_model_id, commit_message=commit_message, **options)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """Checkpoints hold optimizer states, and stay on this machine."""
 
     def _send_telemetry(self) -> None:
         """TRL's trainers otherwise report each use to the Hub. Nothing leaves a machine that holds records."""

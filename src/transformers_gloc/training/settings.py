@@ -48,11 +48,14 @@ class ModelLoop(Loop):
     lora_rank: NonNegativeInt = 0
 
 
-class Thinning(Section):
-    """Random views of a record: up to this share of its events, and this share of its positions, are dropped."""
+class Augmentation(Section):
+    """Each time a record is drawn, up to `event_dropout` of its events and `position_dropout` of its concepts go."""
 
     event_dropout: Share = 0
     position_dropout: Share = 0
+
+
+Thinning = Augmentation
 
 
 class Vocabulary(Section):
@@ -108,7 +111,7 @@ class Descriptions(Section):
     shrinkage: NonNegativeFloat = 0.1
 
 
-class Encoder(Loop, Thinning):
+class Encoder(Loop, Augmentation):
     hidden_size: PositiveInt = 768
     num_layers: PositiveInt = 8
     num_heads: PositiveInt = 12
@@ -125,7 +128,7 @@ class Encoder(Loop, Thinning):
     hierarchy: bool = False
 
 
-class LabelLoop(Loop, Thinning):
+class LabelLoop(Loop, Augmentation):
     #: Keep the checkpoint with the best tuning AUROC, and not the last. On a few hundred cases that choice is noise.
     early_stopping: bool = True
 
@@ -134,7 +137,7 @@ class Warmup(LabelLoop):
     statistic_dropout: Share = 0
 
 
-class Distillation(Loop, Thinning):
+class Distillation(Loop, Augmentation):
     """The teachers are this many warmed-up `encoders`, and LightGBM with this share of the log-odds."""
 
     epochs: NonNegativeFloat = 0
@@ -189,10 +192,10 @@ class SingleTask(Section):
     enabled: bool = False
 
 
-class Rationales(Thinning):
+class Rationales(Augmentation):
     teacher: Literal["attribution", "llm"] = "attribution"
     examples: PositiveInt = 2500
-    #: At most this many views of the training cases, however many `examples` are asked for.
+    #: At most this many passes over the training cases, however many `examples` are asked for.
     epochs: PositiveFloat = 1
     tuning_examples: PositiveInt = 256
     balance_labels: bool = True
@@ -225,7 +228,7 @@ class Reward(Section):
     containment: bool = False
 
 
-class Grpo(ModelLoop, Reward, Thinning):
+class Grpo(ModelLoop, Reward, Augmentation):
     """`batch_size` counts prompts, each with `completions` samples."""
 
     train: list[Part] = ["backbone", "global_attention", "local_attention"]

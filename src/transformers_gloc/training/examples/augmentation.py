@@ -1,18 +1,18 @@
-"""Random views of a record, which give a training loop more examples than there are patients."""
+"""Random changes to a record, which give a training loop more examples than there are patients."""
 
 import numpy as np
 
 from ...models.ehr_events import Events
-from ..settings import Thinning
+from ..settings import Augmentation
 
 
-def thin(events: Events, thinning: Thinning, random: np.random.Generator) -> Events:
-    """Drop events at a random rate, and whole concepts. A static fact is never thinned, though it may be dropped."""
-    if not (thinning.event_dropout or thinning.position_dropout):
+def augment(events: Events, augmentation: Augmentation, random: np.random.Generator) -> Events:
+    """Drop events at a random rate, and whole concepts. A static fact only goes with its whole concept."""
+    if not (augmentation.event_dropout or augmentation.position_dropout):
         return events
-    is_kept = (random.random(len(events)) >= random.uniform(0, thinning.event_dropout)) | np.isnan(events.hours)
+    is_kept = (random.random(len(events)) >= random.uniform(0, augmentation.event_dropout)) | np.isnan(events.hours)
     concepts, concept_of = np.unique(events.concept, return_inverse=True)
-    is_kept &= (random.random(len(concepts)) >= thinning.position_dropout)[concept_of]
+    is_kept &= (random.random(len(concepts)) >= augmentation.position_dropout)[concept_of]
     return events[is_kept] if is_kept.any() else events
 
 
@@ -24,3 +24,6 @@ def mix(events: Events, other: Events, random: np.random.Generator) -> Events:
     both = Events(*map(np.concatenate, zip(vars(events).values(), vars(other).values(), strict=True)))
     kept = np.flatnonzero(is_swapped == is_other)
     return both[kept[np.lexsort((both.concept[kept], both.stay[kept]))]] if len(kept) else events
+
+
+thin = augment

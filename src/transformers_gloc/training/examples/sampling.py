@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from datasets import Dataset
 
+from ...errors import InputError
 from ..settings import Loop
 
 Item = TypeVar("Item")
@@ -22,10 +23,26 @@ def examples_a_step(loop: Loop) -> int:
     return loop.batch_size * loop.trainer.get("gradient_accumulation_steps", 1)
 
 
+def split_batch(loop: Loop, processes: int, name: str) -> tuple[int, int]:
+    """Each process's batch size and accumulation steps, which keep the examples of a step what the recipe says.
+
+    Further processes first take the place of accumulation, and then divide the batch.
+    """
+    total = examples_a_step(loop)
+    if total % processes:
+        raise InputError(
+            f"The {total} examples of a step of {name} cannot be divided among {processes} processes. "
+            "Change its batch_size, or the number of processes."
+        )
+    accumulation = total // loop.batch_size
+    accumulation //= math.gcd(accumulation, processes)
+    return total // (processes * accumulation), accumulation
+
+
 def draw(
     items: Sequence[Item], count: int, seed: int, balance: Callable[[Item], Hashable] = lambda _: None
 ) -> list[tuple[Item, int]]:
-    """`count` items, equally many of each group of `balance`, each with a seed of its own for its random view.
+    """`count` items, equally many of each group of `balance`, each with the seed of its augmentation.
 
     No item of a group repeats before all of them have been drawn.
     """

@@ -1,4 +1,4 @@
-"""Stages `direct` and `single_task`: score Yes against No, with no rationale."""
+"""Stage `direct`: score Yes against No, with no rationale."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from ...distributed import processes
 from ...models.answer_scoring import answer_log_odds
 from ...models.modeling_ehr_encoder import mean_state
 from ..runner.workspace import Workspace
-from ..trainers.labels import train_on_labels
+from ..stage_loops import train_on_labels
 from ..trainers.loop import training_only
 from .warmup import load_classifier
 

@@ -17,7 +17,7 @@ from transformers import TrainingArguments
 
 from ...distributed import on_main
 from ...models.ehr_positions import Positions, pad_positions
-from ..examples.augmentation import mix, thin
+from ..examples.augmentation import augment, mix
 from ..examples.sampling import Examples, count_steps, draw
 from ..examples.store import Case
 from ..loop_trainer import LoopTrainer
@@ -92,4 +92,4 @@ class Collator:
         events = store.events(case.record)
         if random.random() < settings.mixed_share:
             events = mix(events, store.events(others[random.integers(len(others))].record), random)
-        return self.workspace.processor.positions(thin(events, settings, random))
+        return self.workspace.processor.positions(augment(events, settings, random))

@@ -17,7 +17,7 @@ from ...models.ehr_positions import Positions, pad_positions
 from ...models.ehr_vocabulary import MASK_ID, STATISTICS, EhrVocabulary
 from ...models.modeling_ehr_encoder import EhrEncoder, normal_scores
 from ...models.modeling_gloc_ehr import GlocEhrPreTrainedModel
-from ..examples.augmentation import thin
+from ..examples.augmentation import augment
 from ..examples.sampling import Examples, count_steps
 from ..examples.store import Case
 from ..loop_trainer import LoopTrainer
@@ -82,7 +82,7 @@ def collate_masked(workspace: Workspace, pairs: list[tuple[Case, int]]) -> dict[
     settings, vocabulary, batch = workspace.recipe.encoder, workspace.vocabulary, []
     for case, view in pairs:
         random = np.random.default_rng(view)
-        events = thin(sample_view(workspace.store.events(case.record), random), settings, random)
+        events = augment(sample_view(workspace.store.events(case.record), random), settings, random)
         positions = workspace.processor.positions(events)
         if settings.value_weight and "ehr_values" in positions.inputs:
             positions.inputs["ranks"] = positions.inputs["ehr_values"].copy()

@@ -15,7 +15,7 @@ from ...progress import progress
 from ..examples.sampling import draw
 from ..examples.store import Case
 from ..runner.workspace import Workspace
-from ..settings import Thinning
+from ..settings import Augmentation
 from ..teachers.attribution import Attribution, attribute, word_reasoning
 from ..trainers.precision import has_bf16, tune_attention
 
@@ -65,7 +65,7 @@ def read_rationales(workspace: Workspace) -> list[Rationale]:
 
 
 def attribute_views(
-    workspace: Workspace, model: GlocEhrForCausalLM, views: Sequence[tuple[Case, int]], thinning: Thinning
+    workspace: Workspace, model: GlocEhrForCausalLM, views: Sequence[tuple[Case, int]], augmentation: Augmentation
 ) -> list[Attribution]:
     """Each process takes its share of the views."""
     model, bf16, settings = model.to(processes().device).eval(), has_bf16(), workspace.recipe
@@ -77,7 +77,7 @@ def attribute_views(
         found: list[Attribution] = []
         for start in progress(range(0, len(indices), size), "Attributing"):
             batch = [views[index] for index in indices[start : start + size]]
-            positions = [workspace.positions(case, thinning, view) for case, view in batch]
+            positions = [workspace.positions(case, augmentation, view) for case, view in batch]
             prompts = [workspace.prompt(case) for case, _ in batch]
             with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
                 found += attribute(model, workspace.processor, positions, prompts, settings.rationales.shortlist)

@@ -5,7 +5,8 @@ from pathlib import Path
 from ...errors import InputError
 from ..examples.sampling import Examples, by_length, count_steps, draw, examples_a_step
 from ..runner.workspace import Workspace
-from ..trainers.sft import Objective, TextExample, collate_text, train_on_text
+from ..stage_loops import train_on_text
+from ..trainers.sft import Objective, TextExample, collate_text
 from .rationales import Rationale, read_rationales
 
 

@@ -13,7 +13,7 @@ from ...models import GlocEhrConfig
 from ...models.modeling_ehr_encoder import EhrEncoder, mean_state
 from ...models.modeling_gloc_ehr import GlocEhrPreTrainedModel
 from ..runner.workspace import Workspace
-from ..trainers.labels import train_on_labels
+from ..stage_loops import train_on_labels
 from .encoder import ENCODER_FILE
 
 CLASSIFIER_FILE = "classifier.safetensors"

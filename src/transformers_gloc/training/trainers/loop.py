@@ -21,8 +21,8 @@ from transformers import PreTrainedModel, PrinterCallback, TrainerCallback, Trai
 from ...distributed import is_main, on_main, processes
 from ...errors import InputError
 from ...progress import progress
+from ..examples.sampling import split_batch
 from ..loop_trainer import FSDP_CONFIG, LoopTrainer, wants_fsdp
-from ..runner.launch import split_batch
 from ..settings import Loop, ModelLoop, Part
 from .precision import has_bf16, tune_attention
 

@@ -1,26 +1,20 @@
 """Training on a response to a prompt and a record, for both alignments and rationale SFT."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
-from trl import SFTConfig, SFTTrainer
+from trl import SFTTrainer
 
 from ...models import GlocEhrForCausalLM
 from ...models.ehr_positions import Positions, pad_positions
 from ...models.modeling_ehr_memory import EhrMemory, Selection
 from ...models.modeling_gloc_ehr import pop_ehr_inputs
 from ...models.response_format import NO, YES, ResponseFormat, pad_left
-from ..examples.sampling import Examples
 from ..loop_trainer import LoopTrainer
-from ..runner.workspace import Workspace
-from ..settings import ModelLoop
-from .loop import fit, make_arguments, training_only
 from .packing import Packed
 
 
@@ -126,25 +120,3 @@ class TextTrainer(LoopTrainer, SFTTrainer):
         if direct:
             loss = loss + goal.replay_weight * binary_cross_entropy_with_logits(scores.log_odds(direct), targets)
         return outputs, loss
-
-
-def train_on_text(
-    workspace: Workspace,
-    model: nn.Module,
-    settings: ModelLoop,
-    examples: Examples,
-    objective: Objective,
-    folder: Path,
-    steps: int,
-    description: str,
-) -> None:
-    """Train in place and, if `examples` has tuning ones, keep the checkpoint with their lowest loss."""
-    data = examples.trainer_arguments()
-    stop_on = "loss" if data["eval_dataset"] else None
-    own: dict[str, Any] = {"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
-    arguments = make_arguments(SFTConfig, settings, folder, steps, workspace.recipe.seed, stop_on, **own)
-    # Top-k passes no gradient to the scores, so under plain hard selection the selector is frozen.
-    with training_only(model, settings, [] if objective.soft or objective.force_marked else ["selector"]) as can_learn:
-        if can_learn:
-            text = workspace.processor.format
-            fit(TextTrainer(model, arguments, objective=objective, text=text, **data), description)
