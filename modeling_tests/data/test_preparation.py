@@ -89,7 +89,7 @@ def test_a_failed_run_leaves_the_earlier_dataset_and_nothing_else(tmp_path, tabl
     def fail(*_):
         raise failure
 
-    monkeypatch.setattr(conversion, "find_giveaways", fail)
+    monkeypatch.setattr(conversion, "find_leakage", fail)
     for out in ("out", "new"):
         with pytest.raises(failure):
             prepare(table, tmp_path / out)
@@ -186,7 +186,7 @@ def test_ctrl_c_inside_a_query_is_a_keyboard_interrupt(tmp_path, table, monkeypa
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         db.run("SELECT max(md5(CAST(range AS VARCHAR))) FROM range(50000000)")
 
-    monkeypatch.setattr(conversion, "find_giveaways", interrupted)
+    monkeypatch.setattr(conversion, "find_leakage", interrupted)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -133,7 +133,7 @@ def test_splits(tmp_path):
 
 def test_a_code_that_gives_away_a_label_is_reported(tmp_path):
     dataset = from_table(tmp_path, crowd(range(80)))
-    assert [found["code"] for found in dataset.audit["tasks"]["long_stay"]["giveaways"]] == ["[red]LEAK"]
+    assert [found["code"] for found in dataset.audit["tasks"]["long_stay"]["leakage"]] == ["[red]LEAK"]
     console = Console(file=StringIO(), width=200)
     print_audit(dataset, console)
-    assert "([red]LEAK) is in the input of 100% of positive and 0% of negative" in console.file.getvalue()
+    assert "([red]LEAK) is present in 100% of positive and 0% of negative" in console.file.getvalue()

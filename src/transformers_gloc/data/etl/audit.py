@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..dataset import SPLITS, PreparedDataset
+from .leakage import describe_leak, leaks_of
 
 
 def account_for_rows(
@@ -99,9 +100,5 @@ def print_audit(dataset: PreparedDataset, console: Console | None = None) -> Non
     if audit["not_read"]:
         say(f"Not read: {', '.join(audit['not_read'])}", "dim")
     for name, entry in audit["tasks"].items():
-        for code in entry.get("giveaways", []):
-            say(
-                f"Possible leak in {name}: {code['description']} ({code['code']}) is in the input of "
-                f"{code['share_of_positives']:.0%} of positive and {code['share_of_negatives']:.0%} of negative cases.",
-                "bold red",
-            )
+        for leak in leaks_of(entry):
+            say(describe_leak(name, leak), "yellow" if leak.get("allowed") else "bold red")

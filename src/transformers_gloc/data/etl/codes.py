@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from textwrap import shorten
 
 import pyarrow as pa
@@ -9,6 +10,7 @@ import pyarrow as pa
 from .. import icd
 from ..extract import ADMISSION, BIRTH, DEATH, DISCHARGE, FEMALE, MALE
 from ..io.database import Database
+from ..spelling import canonical_code
 
 _MAX_DESCRIPTION = 120
 _MILESTONES = {
@@ -29,6 +31,11 @@ CODE_SCHEMA = pa.schema(
         ("type", pa.string()),
     ]
 )
+
+
+def is_listed(code: str, listed: Iterable[str]) -> bool:
+    """Whether a setting's list names `code` in any spelling. `LAB//1` also names `LAB//1//unit`."""
+    return any(f"{canonical_code(code)}//".startswith(f"{canonical_code(name)}//") for name in listed)
 
 
 def from_code(code: str) -> str:

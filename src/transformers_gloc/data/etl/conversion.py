@@ -23,7 +23,7 @@ from ..settings import DataSettings
 from . import labels, stays, subjects, timing
 from .audit import account_for_rows
 from .codes import build_codes
-from .leakage import find_giveaways
+from .leakage import find_leakage
 from .recognition import as_stated, recognise
 from .shards import write_events
 
@@ -150,16 +150,18 @@ def _add_tasks(
             entry = audit["tasks"][cohort.task.name] = labels.write_labels(db, cohort, folder)
             if "skipped" not in entry:
                 added[cohort.task.name] = cohort.task
-    for name, giveaways in find_giveaways(db, folder, event_files, list(added)).items():
-        audit["tasks"][name]["giveaways"] = giveaways
     every = {task["name"]: Task(**task) for task in manifest["tasks"]} | added
+    manifest["current_stay_only"] |= db.settings.current_stay_only
+    unchecked = [name for name in every if "leakage" not in audit["tasks"][name]]
+    for name, leaks in find_leakage(db, folder, event_files, unchecked, manifest["current_stay_only"]).items():
+        audit["tasks"][name].pop("giveaways", None)
+        audit["tasks"][name]["leakage"] = leaks
     for name, question in db.settings.questions.items():
         if name in every:
             every[name] = replace(every[name], question=" ".join(question.split()))
         elif name not in audit["tasks"]:
             raise InputError(f"There is a question for {name}, but no such task. The tasks: {', '.join(every)}.")
     manifest["tasks"] = [asdict(task) for task in every.values()]
-    manifest["current_stay_only"] |= db.settings.current_stay_only
     _write_json(folder / "audit.json", audit)
     _write_json(folder / MANIFEST, manifest)
 
