@@ -133,7 +133,7 @@ def test_one_position_an_event_keeps_the_static_and_the_latest():
         ([{"time": START}], "no `code`"),
         ([{"time": "01/02/2024", "code": "SEPSIS"}], "01/02/2024"),
         ([{"time": 1709280000, "code": "SEPSIS"}], "1709280000"),
-        ([event(1, "LACTATE", "high")], "must hold numbers"),
+        ([event(1, "LACTATE", START)], "must be a number or text"),
         ([event(1, "SEPSIS", subject_id=1), event(1, "GOUT", subject_id=2)], "more than one"),
     ],
 )

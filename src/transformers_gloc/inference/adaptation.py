@@ -19,8 +19,9 @@ from ..data.provenance import origins_of, strictest
 from ..errors import InputError
 from ..models import EhrQuestionAnsweringPipeline
 from ..models.description_embedding import embed_texts, whiten
+from ..models.ehr_spelling import BIRTH, DEATH, DISCHARGE
 from ..models.ehr_tasks import MIN_KNOWN_SHARE
-from ..models.ehr_vocabulary import BIRTH, DEATH, DISCHARGE, FIRST_CONCEPT_ID, Concept, EhrVocabulary, words_of
+from ..models.ehr_vocabulary import FIRST_CONCEPT_ID, Concept, EhrVocabulary, words_of
 
 BACKBONE_FOLDER = "description_backbone"
 SITE_STAYS = 20
@@ -177,9 +178,7 @@ class _Matcher:
 def add_concepts(ask: EhrQuestionAnsweringPipeline, concepts: list[Concept]) -> None:
     """New bare concepts, known by their descriptions alone: they have no levels, and their learned rows are zero."""
     old, encoder, count = ask.processor.vocabulary, ask.model.base_model.ehr_encoder, len(concepts)
-    at, extended = old.num_concepts, EhrVocabulary([*old.concepts, *concepts], aliases=old.aliases, tree=old.tree)
-    extended.edges[:at], extended.quantiles[:at] = old.edges, old.quantiles
-    extended.frequencies = np.insert(old.frequencies, at, np.zeros(count))
+    at, extended = old.num_concepts, old.with_concepts(concepts)
     rows = embed_descriptions(ask, extended.typed_descriptions()[at - 1 : at + count])
     if torch.dot(rows[0], encoder.descriptions[at - 1].float().cpu()) < 0.999:
         raise InputError("The backbone has changed: it embeds a known description differently from training.")

@@ -6,13 +6,16 @@ from functools import cached_property
 
 import torch
 
+from .ehr_spelling import canonical_code
+
 #: Systems in which a code with its last character removed is its ancestor, if it is a code at all.
 PREFIX_SYSTEMS = ("ICD10CM", "ICD10", "ICD9CM", "ATC")
 
 
 def spelling_key(code: str) -> str:
-    """ICD codes are written with and without their dot."""
-    return code.replace(".", "").upper() if code.partition("/")[0] in PREFIX_SYSTEMS else code
+    """One key for a code's spellings. In `PREFIX_SYSTEMS` it has no dot, so that an ancestor's key is a prefix."""
+    key = canonical_code(code)
+    return key.replace(".", "") if key.partition("/")[0] in PREFIX_SYSTEMS else key
 
 
 @dataclass
@@ -40,11 +43,11 @@ class CodeTree:
     @cached_property
     def _nearest(self) -> dict[str, list[int]]:
         known = self.fallbacks | {code: [node] for node, code in enumerate(self.codes)}
-        return {spelling_key(code): nodes for code, nodes in known.items()}
+        return {spelling_key(code): nodes for code, nodes in known.items()} | known
 
     def find(self, code: str) -> list[int]:
-        """The node of `code`, or else its nearest known ancestors. None if it has neither."""
-        key = spelling_key(code)
+        """The node of `code`, or else its nearest known ancestors. Empty if it has neither."""
+        key = code if code in self._nearest else spelling_key(code)
         system, _, rest = key.partition("/")
         while key not in self._nearest and system in PREFIX_SYSTEMS and rest:
             key, rest = key[:-1], rest[:-1]

@@ -1,30 +1,39 @@
-"""The cut: what was known of a record at the prediction time. Nothing later is read past this module."""
+"""Snapshots: what was known of a record at a prediction time. Nothing later is read past this module."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from .ehr_records import Record, RecordError, as_times
-from .ehr_vocabulary import ADMISSION, BIRTH, DEATH, DISCHARGE, PAD_ID, EhrVocabulary
+from .ehr_reading import Reading
+from .ehr_records import TIME, Record, RecordError, as_times
+from .ehr_spelling import ADMISSION, BIRTH, DEATH, DISCHARGE
+from .ehr_vocabulary import PAD_ID, EhrVocabulary, Fault
 
-HOUR = np.timedelta64(1, "h")
-HOURS_A_YEAR = 24 * 365.25
-LONG_COURSE = np.timedelta64(28, "D")
+# A timeline reckons in whole microseconds, which is several times faster than in datetimes. NaT is `EARLIEST`.
+HOUR = 3_600_000_000
+DAY, HOURS_A_YEAR = 24 * HOUR, 24 * 365.25
+EARLIEST, LATEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
+LONG_COURSE = 28 * DAY
+#: The `side` of a drug that has no end, and began so long ago that its course may have been long.
+UNKNOWN_LENGTH = -1
+#: MIMIC-III writes an age over 89 as 300 at the first admission. The median true age of those patients is 91.4.
+MASKED_AGES, MASKED_AGE_SHIFT = (295, 340), int((300 - 91.4) * HOURS_A_YEAR * HOUR)
 
 
 @dataclass
 class Events:
-    """The known events up to a cut, ordered by stay, concept and time.
+    """The known events of a snapshot, ordered by stay, concept and time. Each array has the shape `(events,)`.
 
     Attributes:
         row: Index into the record.
         concept: Id of the bare concept.
         value: The number, for a concept with levels.
-        side: -1 or 1 outside the reference range, and 1 for a drug's long course.
-        hours: Time before the cut, and NaN for a static fact or the age.
-        day: Calendar days before the cut.
+        side: -1 or 1 outside the reference range. For a drug, 1 for a long course, or `UNKNOWN_LENGTH`.
+        hours: Time before the prediction time, and NaN for a static fact or the age.
+        day: Calendar days before the prediction time.
         stay: 0 for the latest stay, counting back. The time between two stays counts as one.
         age: Years at the event, or NaN.
     """
@@ -42,73 +51,209 @@ class Events:
         return len(self.row)
 
     def __getitem__(self, index: np.ndarray | slice) -> "Events":
-        return Events(*(getattr(self, field.name)[index] for field in fields(self)))
+        return Events(*[column[index] for column in vars(self).values()])
 
 
 @dataclass
-class Cut:
-    """A record at one time, with what tells whether a task's calibration holds there."""
+class Snapshot:
+    """A record at one prediction time, with what tells whether a task's calibration holds there.
+
+    Attributes:
+        events: What the model reads.
+        hours_since_admission: Since the latest admission or, if there is none, since the first event.
+        at_discharge: The latest stay ended within the last 24 hours.
+        in_hospital: The patient has been admitted, and has been neither discharged nor died since.
+        has_died: The record has a death by this time.
+        has_masked_age: The record gave an age of about 300, which was read as one just over 89.
+        timeline, time: The whole record, and the prediction time.
+        since: Timed events before this were left out, as they are of an earlier stay. NaT if none were.
+    """
 
     events: Events
-    num_unknown: int
     hours_since_admission: float
     at_discharge: bool
+    in_hospital: bool
+    has_died: bool
+    has_masked_age: bool
+    timeline: "Timeline"
+    time: np.datetime64
+    since: np.datetime64
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """The indices of the record's rows that count as input at this time, whether or not they could be read."""
+        timeline, time = self.timeline, self.timeline.reading.record.time
+        is_earlier = (time < self.since) & timeline.is_timed_row
+        return np.flatnonzero(timeline.is_input_row & ~(time > self.time) & ~is_earlier)
+
+    @property
+    def num_unknown(self) -> int:
+        """How many events have an unknown code."""
+        return int(np.count_nonzero(self.timeline.reading.fault[self.rows] == Fault.CODE))
+
+    @property
+    def unread(self) -> list[dict[str, Any]]:
+        """The `code`, `unit`, `reason` and `count` of the events that the model could not use, or use whole."""
+        return self.timeline.reading.unread(self.rows)
+
+    @cached_property
+    def unknown_share(self) -> float:
+        """The share of unknown codes among the distinct ones."""
+        return self.timeline.reading.unknown_share(self.rows)
+
+    @cached_property
+    def missed_tests(self) -> set[str]:
+        """The known codes of the tests whose results the model may have missed."""
+        return self.timeline.reading.missed_tests(self.rows)
+
+    @cached_property
+    def is_implausible(self) -> bool:
+        """Whether the age, or a value of the latest stay, is unlike any in training."""
+        events = self.events
+        low, high = self.timeline.reading.vocabulary.plausible_ranges[events.concept].T
+        return self.has_masked_age or bool((((events.value < low) | (events.value > high)) & (events.stay == 0)).any())
 
 
-def cut_record(rows: Any, prediction_time: Any, vocabulary: EhrVocabulary, current_stay_only: bool = False) -> Cut:
-    """The events with `time <= prediction_time`, which defaults to the time of the last event."""
-    record = Record.of(rows)
-    now = _prediction_time(record, prediction_time)
-    rows_ = np.flatnonzero(~(record.time > now))
-    time, codes = record.time[rows_], [record.code[row] for row in rows_.tolist()]
-    kind_of = {code: code.partition("//")[0] for code in set(codes)}
-    kinds = np.array([kind_of[code] for code in codes], dtype=object)
-    is_birth = (kinds == BIRTH) & ~np.isnat(time)
-    is_timed = ~np.isnat(time) & ~is_birth
-    admissions, discharges = (np.sort(time[is_timed & (kinds == kind)]) for kind in (ADMISSION, DISCHARGE))
-    admitted = admissions[-1] if len(admissions) else time[is_timed].min(initial=now)
-    birth = time[is_birth].min() if is_birth.any() else np.datetime64("NaT", "us")
+class Timeline:
+    """A whole record, read once against a vocabulary, from which snapshots are taken cheaply.
 
-    time = np.where(is_timed, time, now)
-    age = ((time - birth) / HOUR / HOURS_A_YEAR).astype(np.float32)
-    value = np.where(is_birth, age, record.numeric_value[rows_])
-    concept = np.array(
-        [
-            vocabulary.concept_id(code, record.unit[row], record.text_value[row], number)
-            for code, row, number in zip(codes, rows_.tolist(), value.tolist(), strict=True)
-        ],
-        dtype=np.int32,
-    )
-    value = np.where(vocabulary.is_numeric[concept], value, np.float32("nan"))
+    Attributes:
+        time, concept, value, row: `(events,)`, the input events of known codes, sorted by concept and time. `time` is
+            NaT for a static fact and for the age, and `value` is NaN for the age and for a concept without levels.
+        admissions, discharges, deaths: Their times, sorted.
+        reading: Every row of the record, with its concept and what could not be read of it.
 
-    # How a stay ended makes labels. It parts the stays, and is never an input.
-    is_input = (kinds != DEATH) & (kinds != DISCHARGE)
-    if current_stay_only:
-        is_input &= time >= admitted
-    period = np.searchsorted(admissions, time, "right") + np.searchsorted(discharges, time, "left")
-    period = np.where(is_timed, period, period[is_timed & is_input].max(initial=0))
-    kept = np.flatnonzero(is_input & (concept != PAD_ID))
-    events = Events(
-        row=rows_.astype(np.int32),
-        concept=concept,
-        value=value,
-        side=_sides(record, rows_, concept, value, time, now, vocabulary),
-        hours=np.where(is_timed, (now - time) / HOUR, np.nan).astype(np.float32),
-        day=(now.astype("datetime64[D]") - time.astype("datetime64[D]")).astype(np.int32),
-        stay=-period.astype(np.int32),
-        age=age,
-    )[kept]
-    events.stay = np.unique(events.stay, return_inverse=True)[1].astype(np.int32)
-    return Cut(
-        events=events[np.lexsort((events.side, events.value, time[kept], events.concept, events.stay))],
-        num_unknown=int(is_input.sum()) - len(kept),
-        hours_since_admission=float((now - admitted) / HOUR),
-        at_discharge=bool(len(discharges) and discharges[-1] >= admitted and now - discharges[-1] <= 24 * HOUR),
-    )
+    Example:
+        ```python
+        timeline = Timeline.of(record, processor.vocabulary)
+        snapshots = [timeline.at(admitted + timedelta(hours=hour)) for hour in range(48)]
+        ```
+    """
+
+    @classmethod
+    def of(cls, rows: Any, vocabulary: EhrVocabulary, current_stay_only: bool = False) -> "Timeline":
+        """The timeline of anything that `Record.of` reads, or of another timeline.
+
+        With `current_stay_only`, a snapshot holds nothing from before its latest admission but the static facts.
+        """
+        if isinstance(rows, Timeline):
+            if rows.reading.vocabulary is vocabulary and rows.current_stay_only == current_stay_only:
+                return rows
+            rows = rows.reading.record
+        return cls(Reading.of(Record.of(rows), vocabulary), current_stay_only)
+
+    def __init__(self, reading: Reading, current_stay_only: bool):
+        self.reading, self.current_stay_only = reading, current_stay_only
+        record, vocabulary, milestone = reading.record, reading.vocabulary, reading.milestone
+        time, is_dated = record.time.view(np.int64), ~np.isnat(record.time)
+        is_birth = (milestone == BIRTH) & is_dated
+        is_timed = self.is_timed_row = is_dated & ~is_birth
+        # How a stay ended makes labels. It parts the stays, and is never an input.
+        is_input = self.is_input_row = (milestone != DEATH) & (milestone != DISCHARGE)
+        self.admissions, self.discharges, self.deaths = (
+            np.sort(record.time[is_timed & (milestone == kind)]) for kind in (ADMISSION, DISCHARGE, DEATH)
+        )
+        self._admissions, self._discharges = self.admissions.view(np.int64), self.discharges.view(np.int64)
+        self._birth, self._first = int(time[is_birth].min(initial=LATEST)), int(time[is_timed].min(initial=LATEST))
+        self._input_times = np.sort(time[is_timed & is_input])
+
+        is_numeric = vocabulary.is_numeric[reading.concept]
+        value = np.where(is_numeric & ~is_birth, record.numeric_value, np.float32("nan"))
+        ranges = np.stack([record.range_low, record.range_high], axis=1)
+        ranges = np.where(np.isnan(ranges).all(axis=1, keepdims=True), vocabulary.ranges[reading.concept], ranges)
+        # For a drug, this is the side that it has once it began more than `LONG_COURSE` ago.
+        is_long = (record.end - record.time).view(np.int64) > LONG_COURSE
+        course = np.where(np.isnat(record.end), UNKNOWN_LENGTH, is_long) * (
+            vocabulary.scales[reading.concept] == "course"
+        )
+        side = np.where(is_numeric, (value > ranges[:, 1]).astype(np.int8) - (value < ranges[:, 0]), course)
+
+        row = np.lexsort((side, value, np.where(is_timed, time, LATEST), reading.concept))
+        row = self.row = row[(is_input & (reading.concept != PAD_ID))[row]].astype(np.int32)
+        self.time = np.where(is_timed, time, EARLIEST)[row].view(TIME)
+        self.concept, self.value, self._side = reading.concept[row], value[row], side[row].astype(np.int8)
+        self._known_from, self._is_timed, self._is_numeric = time[row], is_timed[row], is_numeric[row]
+        self._is_age, self._period = is_birth[row], self._period_of(time[row])
+
+    def _period_of(self, time: Any) -> np.ndarray:
+        """Numbers each stay, and each time between two stays, in their order."""
+        return self._admissions.searchsorted(time, "right") + self._discharges.searchsorted(time, "left")
+
+    def at(self, prediction_time: Any = None) -> Snapshot:
+        """The events with `time <= prediction_time`, which defaults to the time of the last event."""
+        moment = _prediction_time(self.reading.record, prediction_time)
+        now = int(moment.view(np.int64))
+        admissions = int(self._admissions.searchsorted(now, "right"))
+        discharges = int(self._discharges.searchsorted(now, "right"))
+        admitted = int(self._admissions[admissions - 1]) if admissions else min(self._first, now)
+        discharged = int(self._discharges[discharges - 1]) if discharges else EARLIEST
+        has_died = bool(len(self.deaths) and self.deaths[0] <= moment)
+        # At a discharge and an admission of the same moment, the stay is a new one if it outnumbers the discharges.
+        is_admitted = admissions > 0 and (discharged, discharges) < (admitted, admissions)
+        has_masked_age = self._has_masked_age(now)
+        since = admitted if self.current_stay_only else EARLIEST
+        return Snapshot(
+            events=self._events(now, since, self._birth + MASKED_AGE_SHIFT * has_masked_age),
+            hours_since_admission=(now - admitted) / HOUR,
+            at_discharge=discharged >= admitted and now - discharged <= DAY,
+            in_hospital=is_admitted and not has_died,
+            has_died=has_died,
+            has_masked_age=has_masked_age,
+            timeline=self,
+            time=moment,
+            since=np.int64(since).view(TIME),
+        )
+
+    def _has_masked_age(self, now: int) -> bool:
+        """A model of format 1 that was trained on MIMIC-III has learned such ages as they are written."""
+        if not MASKED_AGES[0] <= (now - self._birth) / HOUR / HOURS_A_YEAR < MASKED_AGES[1]:
+            return False
+        vocabulary = self.reading.vocabulary
+        return not vocabulary.plausible_ranges[vocabulary.age_id, 1] > MASKED_AGES[0]
+
+    def _events(self, now: int, since: int, birth: int) -> Events:
+        is_known = self._known_from <= now
+        if since != EARLIEST:
+            is_known &= (self._known_from >= since) | ~self._is_timed
+        kept = is_known.nonzero()[0]
+        # Static facts belong to the period of the latest input, which is stay 0.
+        count = self._input_times.searchsorted(now, "right")
+        latest = self._period_of(self._input_times[count - 1]) if count else 0
+        back = np.where(self._is_timed[kept], latest - self._period[kept], 0)
+        if back.any():
+            order = back.argsort(kind="stable")
+            kept, back = kept[order], back[order]
+            back[1:], back[0] = (back[1:] != back[:-1]).cumsum(), 0
+        is_timed = self._is_timed[kept]
+        time = np.where(is_timed, self._known_from[kept], now)
+        before = now - time
+        age = ((time - birth) / HOUR / HOURS_A_YEAR if birth <= now else np.full(len(kept), np.nan)).astype(np.float32)
+        return Events(
+            row=self.row[kept],
+            concept=self.concept[kept],
+            value=np.where(self._is_age[kept], age, self.value[kept]),
+            side=self._side[kept] * (self._is_numeric[kept] | (before > LONG_COURSE)),
+            hours=np.where(is_timed, before / HOUR, np.nan).astype(np.float32),
+            day=(now // DAY - time // DAY).astype(np.int32),
+            stay=back.astype(np.int32),
+            age=age,
+        )
+
+
+def take_snapshot(
+    rows: Any, prediction_time: Any, vocabulary: EhrVocabulary, current_stay_only: bool = False
+) -> Snapshot:
+    """One snapshot of a record. For several, make its `Timeline` once."""
+    return Timeline.of(rows, vocabulary, current_stay_only).at(prediction_time)
 
 
 def _prediction_time(record: Record, given: Any) -> np.datetime64:
-    (now,), zones = as_times(np.array([given], dtype=object), "prediction_time", datetime.min.time())
+    if type(given) is datetime and given.tzinfo is None:
+        now, zones = np.datetime64(given, "us"), {False}
+    elif isinstance(given, np.datetime64):
+        now, zones = given.astype(TIME), {False}
+    else:
+        (now,), zones = as_times(np.array([given], dtype=object), "prediction_time", datetime.min.time())
     # A date alone has no zone. Reading it, or any time without one, in UTC could let in hours of the future.
     if len(record.zones | (set() if given is None else zones or {False})) > 1:
         raise RecordError("Some of the record's times and `prediction_time` have a zone. Give it for all, or for none.")
@@ -120,20 +265,3 @@ def _prediction_time(record: Record, given: Any) -> np.datetime64:
     if not len(times):
         raise RecordError("No event of the record has a time, so `prediction_time` is needed.")
     return times.max()
-
-
-def _sides(
-    record: Record,
-    rows: np.ndarray,
-    concept: np.ndarray,
-    value: np.ndarray,
-    time: np.ndarray,
-    now: np.datetime64,
-    vocabulary: EhrVocabulary,
-) -> np.ndarray:
-    """Each value against its own reference range or else the concept's usual one, and each drug's course so far."""
-    ranges = np.stack([record.range_low[rows], record.range_high[rows]], axis=1)
-    ranges = np.where(np.isnan(ranges).all(axis=1, keepdims=True), vocabulary.ranges[concept], ranges)
-    outside = (value > ranges[:, 1]).astype(np.int8) - (value < ranges[:, 0])
-    is_long = np.minimum(record.end[rows], now) - time > LONG_COURSE
-    return np.where(vocabulary.is_numeric[concept], outside, is_long).astype(np.int8)

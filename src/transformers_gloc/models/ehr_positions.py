@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from .ehr_events import Events
+from .ehr_events import UNKNOWN_LENGTH, Events
 from .ehr_vocabulary import NUM_QUANTILES, STATISTICS, EhrVocabulary
 
 MIDDLE_LEVEL, FALLING, RISING = 2, 5, 6
@@ -27,6 +27,7 @@ class Positions:
         stays: Each position's stay, the latest being 0.
         asked, direction: The position of the test that the question names, and -1 for low or 1 for high.
             With direction 0 there is none.
+        worded_as: The token whose words describe each position, if any differs from the one that the model reads.
     """
 
     inputs: dict[str, np.ndarray]
@@ -36,6 +37,7 @@ class Positions:
     stays: np.ndarray
     asked: int = 0
     direction: int = 0
+    worded_as: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -47,7 +49,8 @@ class Positions:
     def findings(self, vocabulary: EhrVocabulary) -> dict[str, list[int]]:
         """The citable findings, each with the positions that it describes."""
         found: dict[str, list[int]] = {}
-        for position, (token, stay) in enumerate(zip(self.token_ids.tolist(), self.stays.tolist(), strict=True)):
+        tokens = self.token_ids if self.worded_as is None else self.worded_as
+        for position, (token, stay) in enumerate(zip(tokens.tolist(), self.stays.tolist(), strict=True)):
             if vocabulary.is_citable[token]:
                 found.setdefault(vocabulary.findings[token] + (EARLIER if stay else ""), []).append(position)
         return found
@@ -87,7 +90,7 @@ def qualifiers(events: Events, vocabulary: EhrVocabulary) -> np.ndarray:
     is_very = np.where(events.side < 0, below[:, 0], above[:, 1])
     scales = vocabulary.scales[events.concept]
     level = np.where(scales == "range", events.side * (1 + is_very), above.sum(1) - below.sum(1))
-    return np.where(vocabulary.is_numeric[events.concept], MIDDLE_LEVEL + level, events.side)
+    return np.where(vocabulary.is_numeric[events.concept], MIDDLE_LEVEL + level, events.side > 0)
 
 
 def event_tokens(events: Events, vocabulary: EhrVocabulary, qualifier: np.ndarray | None = None) -> np.ndarray:
@@ -124,8 +127,11 @@ def make_positions(events: Events, vocabulary: EhrVocabulary, pooled: bool, max_
         inputs["ehr_values"] = ranks
         is_trend = (qualifier == MIDDLE_LEVEL) & (ranks[:, CHANGE] * np.sign(statistics[:, CHANGE]) >= TREND_RANK)
         qualifier = np.where(is_trend, np.where(ranks[:, CHANGE] > 0, RISING, FALLING), qualifier)
-    inputs["ehr_input_ids"] = event_tokens(latest, vocabulary, qualifier)
-    return Positions(inputs, events.row, starts, stops, latest.stay)
+    tokens = inputs["ehr_input_ids"] = event_tokens(latest, vocabulary, qualifier)
+    # The model reads every course that is not known to be long as short. Evidence must not say so of an unknown one.
+    is_unknown = (latest.side == UNKNOWN_LENGTH) & ~vocabulary.is_numeric[latest.concept]
+    worded_as = np.where(is_unknown, latest.concept, tokens) if is_unknown.any() else None
+    return Positions(inputs, events.row, starts, stops, latest.stay, worded_as=worded_as)
 
 
 def pad_positions(batch: list[Positions], device: torch.device | str = "cpu") -> dict[str, torch.Tensor]:

@@ -11,6 +11,7 @@ DIRECTIONS = {"low": -1, "high": 1}
 SLOTS = {"{test}": r"(?P<test>.+)", "{direction}": f"(?P<direction>{'|'.join(DIRECTIONS)})"}
 SLOTS["{horizon}"] = r"(?P<horizon>\d+(?:\.\d+)?)"
 MAX_LISTED = 12
+OTHER_SPECIMENS = {"urine", "csf", "cerebrospinal", "pleural", "ascites", "peritoneal", "joint", "stool", "fluid"}
 
 
 def fill_template(template: str, test: str, direction: str, horizon: float) -> str:
@@ -50,12 +51,22 @@ def tests_called(name: str, tests: Collection[str]) -> list[str]:
 def find_test(name: str, tests: tuple[str, ...]) -> str | None:
     """The one test that `name` is, or is short for. It is never a guess among several."""
     found = tests_called(name, tests)
+    found += [test for test in tests if test not in found and words_of(name)[-1:] == [_initials(test)]]
     for spelling in (_stems, words_of):
         found = [test for test in found if spelling(test) == spelling(name)] or found
+    # A test's bare name means the test in blood, so a lone match in another specimen is a guess too.
+    if len(found) == 1 and OTHER_SPECIMENS & set(words_of(found[0])) - set(words_of(name)):
+        raise RecordError(f"{name!r} names no specimen. Give its whole name: {found[0]}")
     if len(found) > 1:
         listed = "; ".join(found[:MAX_LISTED]) + ("; ..." if len(found) > MAX_LISTED else "")
         raise RecordError(f"{name!r} could be any of {len(found)} tests. Give its whole name: {listed}")
     return found[0] if found else None
+
+
+def _initials(test: str) -> str:
+    """`wbc` for "White Blood Cells in blood"."""
+    words = words_of(re.split(r" in |[,(]", test)[0])
+    return "".join(word[0] for word in words) if len(words) > 2 else ""
 
 
 def _stems(name: str) -> list[str]:

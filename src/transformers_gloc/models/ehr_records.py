@@ -9,9 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from .ehr_spelling import COLUMN_NAMES, canonical_column, parse_result
+
 MAX_RECORD_EVENTS = 5_000_000
 TIME = "datetime64[us]"
 END_OF_DAY = time(23, 59, 59)
+#: What exports write in a cell that has no value.
+NO_VALUE = frozenset(["NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "\\N", "<NA>", "#N/A", "___"])
+_EVENT_COLUMNS = ("time", "code", "numeric_value", "text_value", "unit", "range_low", "range_high", "end")
 
 
 class RecordError(ValueError):
@@ -20,7 +25,12 @@ class RecordError(ValueError):
 
 @dataclass
 class Record:
-    """One patient's rows. A missing time is NaT (a static fact), a missing number NaN, and missing text empty."""
+    """One patient's rows, as columns of equal length.
+
+    A missing time is NaT (a static fact), a missing number NaN, and missing text empty. A censored result such as
+    `<10` keeps its text, and its number lies just beyond the bound. `zones` says whether times were given with a time
+    zone (True), without one (False), or both.
+    """
 
     time: np.ndarray
     code: list[str]
@@ -34,7 +44,11 @@ class Record:
 
     @classmethod
     def of(cls, rows: Any) -> "Record":
-        """Read a list of dicts, a data frame or an Arrow table."""
+        """Read a list of dicts, a data frame or an Arrow table, whose columns have any of `COLUMN_NAMES`.
+
+        Raises:
+            RecordError: If the rows are not one patient's, lack `time` or `code`, or hold a time that cannot be read.
+        """
         if isinstance(rows, Record):
             return rows
         names = getattr(rows, "column_names", getattr(rows, "columns", None))
@@ -44,35 +58,61 @@ class Record:
             )
         if not 0 < len(rows) <= MAX_RECORD_EVENTS:
             raise RecordError(f"A record has from 1 to {MAX_RECORD_EVENTS:,} events, and this one has {len(rows):,}.")
-        if names is None:
-            if not all(isinstance(row, Mapping) for row in rows):
-                raise RecordError("Each event of a record is a dict with a `time` and a `code`.")
-            if timeless := [index for index, row in enumerate(rows) if "time" not in row]:
-                raise RecordError(f"Event {timeless[0]} has no `time`. A static fact has the time None.")
-            size, names = len(rows), {name for row in rows for name in row}
-            rows = {name: np.fromiter((row.get(name) for row in rows), object, size) for name in names}
+        size, columns = len(rows), _columns_of_dicts(rows) if names is None else _columns_of_table(rows, names)
         for required in ("time", "code"):
-            if required not in names:
-                raise RecordError(f"The record has no `{required}` column, only {', '.join(map(str, names))}.")
-        if "subject_id" in names and len(set(np.asarray(rows["subject_id"]).tolist()) - {None}) > 1:
-            raise RecordError("The record holds more than one `subject_id`. Pass one patient's rows.")
-
-        times, zones = as_times(rows["time"], "time")
+            if required not in columns:
+                found = ", ".join(map(str, rows[0] if names is None else names))
+                raise RecordError(f"The record has no `{required}` column, only {found}.")
+        for name in COLUMN_NAMES["subject_id"]:
+            if name in columns and len(_patients(np.asarray(columns[name]))) > 1:
+                raise RecordError(f"The record holds more than one `{name}`. Pass one patient's rows.")
 
         def column(name: str) -> np.ndarray:
-            return np.asarray(rows[name]) if name in names else np.full(len(rows["code"]), None)
+            return np.asarray(columns[name]) if name in columns else np.full(size, None)
 
+        times, zones = as_times(columns["time"], "time")
+        numbers, texts = _as_results(column("numeric_value"), _as_texts(column("text_value"), NO_VALUE))
         return cls(
             time=times,
             code=_as_texts(column("code")),
-            numeric_value=_as_numbers(column("numeric_value"), "numeric_value"),
-            text_value=_as_texts(column("text_value")),
-            unit=_as_texts(column("unit")),
-            range_low=_as_numbers(column("range_low"), "range_low"),
-            range_high=_as_numbers(column("range_high"), "range_high"),
+            numeric_value=numbers,
+            text_value=texts,
+            unit=_as_texts(column("unit"), NO_VALUE),
+            range_low=_as_results(column("range_low"))[0],
+            range_high=_as_results(column("range_high"))[0],
             end=as_times(column("end"), "end")[0],
             zones=zones,
         )
+
+
+def _columns_of_table(table: Any, names: Any) -> dict[str, Any]:
+    """The columns that are read, under their standard names. Of several spellings of one, the best is taken."""
+    written = {canonical_column(name): name for name in names}
+    columns = {name: table[written[name]] for name in COLUMN_NAMES["subject_id"] if name in written}
+    for name in _EVENT_COLUMNS:
+        if found := [spelling for spelling in COLUMN_NAMES[name] if spelling in written]:
+            columns[name] = table[written[found[0]]]
+    return columns
+
+
+def _columns_of_dicts(rows: Any) -> dict[str, Any]:
+    """As `_columns_of_table`, but each event may spell its keys in its own way."""
+    if not all(isinstance(row, Mapping) for row in rows):
+        raise RecordError("Each event of a record is a dict with a `time` and a `code`.")
+    layouts = [tuple(row) for row in rows]
+    keys = {layout: _columns_of_table({key: key for key in layout}, layout) for layout in set(layouts)}
+    if timeless := [index for index, layout in enumerate(layouts) if "time" not in keys[layout]]:
+        raise RecordError(f"Event {timeless[0]} has no `time`. A static fact has the time None.")
+    pairs = [(row, keys[layout]) for row, layout in zip(rows, layouts, strict=True)]
+    return {
+        name: np.fromiter((row[own[name]] if name in own else None for row, own in pairs), object, len(pairs))
+        for name in {name for own in keys.values() for name in own}
+    }
+
+
+def _patients(ids: np.ndarray) -> set[str]:
+    """The distinct ids. A data frame makes floats of ids with gaps, so 7, 7.0 and "7" are one."""
+    return {str(id_).strip().removesuffix(".0") for id_ in set(ids.tolist()) if not _is_missing(id_)}
 
 
 def as_times(column: Any, name: str, clock: time = END_OF_DAY) -> tuple[np.ndarray, set[bool]]:
@@ -105,21 +145,35 @@ def _as_moment(value: Any, name: str) -> date:
     raise RecordError(f"`{name}` holds {value!r}. Give a datetime, or text such as '2024-03-01 08:10'.")
 
 
-def _as_numbers(values: np.ndarray, name: str) -> np.ndarray:
-    if values.dtype.kind == "O":
-        values = np.array([np.nan if _is_missing(value) else value for value in values.tolist()], dtype=object)
-    try:
-        with np.errstate(over="ignore"):
-            numbers = values.astype(np.float32)
-    except (TypeError, ValueError) as error:
-        raise RecordError(f"`{name}` must hold numbers: {error}. Text belongs in `text_value`.") from None
-    return np.where(np.isfinite(numbers), numbers, np.float32("nan"))
+def _as_results(cells: np.ndarray, texts: list[str] | None = None) -> tuple[np.ndarray, list[str]]:
+    """Numbers and texts, from a column that should hold numbers and one of text. Either may hold the other kind."""
+    if cells.dtype.kind in "OU":
+        given = cells.tolist()
+        if any(isinstance(cell, str) for cell in given):
+            words = _as_texts(np.array([c if isinstance(c, str) else None for c in given]), NO_VALUE)
+            texts = [text or word for text, word in zip(texts or words, words, strict=True)]
+            plain = {word: found[0] for word in set(words) if (found := parse_result(word))}
+            given = [plain.get(w) if isinstance(c, str) else c for c, w in zip(given, words, strict=True)]
+        cells = np.fromiter((np.nan if _is_missing(cell) else cell for cell in given), object, len(given))
+    with np.errstate(over="ignore"):
+        try:
+            numbers = cells.astype(np.float32)
+        except (TypeError, ValueError) as error:
+            raise RecordError(f"A value or a reference range must be a number or text: {error}.") from None
+        if results := {text: found for text in set(texts or ()) if text and (found := parse_result(text))}:
+            rows = np.array([row for row, text in enumerate(texts or ()) if text in results])
+            bounds, comparators = zip(*(results[texts[row]] for row in rows.tolist()), strict=True)  # type: ignore[index]
+            own = np.where(np.isnan(numbers[rows]), np.array(bounds, np.float32), numbers[rows])
+            towards = np.array([{"<": -np.inf, ">": np.inf}.get(sign, np.nan) for sign in comparators], np.float32)
+            numbers[rows] = np.where(np.isnan(towards), own, np.nextafter(own, towards))
+    return np.where(np.isfinite(numbers), numbers, np.float32("nan")), texts or []
 
 
-def _as_texts(values: np.ndarray) -> list[str]:
-    values_ = values.tolist()
-    texts = {value: "" if _is_missing(value) else str(value).strip() for value in set(values_)}
-    return [texts.get(value, "") for value in values_]
+def _as_texts(values: np.ndarray, no_value: frozenset[str] = frozenset()) -> list[str]:
+    given = values.tolist()
+    texts = {value: str(value).strip() for value in set(given) if not _is_missing(value)}
+    texts = {value: text for value, text in texts.items() if text not in no_value}
+    return [texts.get(value, "") for value in given]
 
 
 def _is_missing(value: Any) -> bool:

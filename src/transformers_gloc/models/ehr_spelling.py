@@ -247,7 +247,7 @@ def canonical_unit(text: str, test: str = "") -> str:
     if (parsed := _parse_unit(text)) is None:
         return written.replace(" ", "")
     power, above, below = parsed
-    if _MONOVALENT.search(test := test.lower()):
+    if _MONOVALENT.search(test := test.lower()) and not re.search("calcium|magnesium|phosph|sul(f|ph)", test):
         above = ["mol" if unit == "eq" else unit for unit in above]
     if (power, above, below) == (0, ["g"], ["l"]) and _CELL_COUNT.search(test):
         power, above = 9, []

@@ -2,8 +2,9 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
-from .ehr_events import Cut
+from .ehr_events import Snapshot
 from .ehr_vocabulary import words_of
 
 #: Below this share of known events, the model has not read enough of the record to be trusted.
@@ -20,7 +21,10 @@ class TaskSpec:
         threshold: The answer is Yes from this probability on.
         platt: For each answer mode, the slope and intercept that turn the model's log-odds into calibrated ones.
         is_calibrated: Whether those were fitted on enough tuning cases of each class.
-        site: A digest that recognises the source of those cases, and from which no patient can be read.
+        site: The fingerprint of the source of those cases. No patient can be read from it.
+        prevalence: The share of Yes among those cases, or else in training.
+        max_unknown_share: The largest share of unknown codes, among a record's distinct codes, that those cases had.
+        usually_missed: The tests whose values could often not be read in those cases, so that the maps allow for it.
         test, direction: What a question from a template asks about, and whether it will be low (-1) or high (1).
     """
 
@@ -34,19 +38,41 @@ class TaskSpec:
     site: str | None = None
     test: str | None = None
     direction: int = 0
+    prevalence: float | None = None
+    max_unknown_share: float = 0.2
+    usually_missed: list[str] = field(default_factory=list)
 
     def probability(self, log_odds: float, mode: str) -> float:
+        """The probability of Yes, from the model's log-odds in the "direct" or the "reasoning" mode."""
         slope, intercept = self.platt.get(mode, (1.0, 0.0))
         return 0.5 + 0.5 * math.tanh((slope * log_odds + intercept) / 2)
 
-    def is_calibrated_at(self, cut: Cut) -> bool:
-        if not self.is_calibrated or len(cut.events) < MIN_KNOWN_SHARE * (len(cut.events) + cut.num_unknown):
+    def is_calibrated_at(self, snapshot: Snapshot) -> bool:
+        """Whether this case is like those that the maps were fitted on: in its time, its patient and what was read."""
+        return self.is_calibrated and self.is_trained_time(snapshot) and self.is_familiar(snapshot)
+
+    def is_trained_time(self, snapshot: Snapshot) -> bool:
+        """Whether the snapshot lies at about the point in the stay that the task was calibrated for."""
+        if snapshot.has_died or (self.anchor and snapshot.at_discharge != (self.anchor == "discharge")):
             return False
         if self.anchor == "discharge":
-            return cut.at_discharge
-        if self.anchor == "admission" and cut.at_discharge:
-            return False
-        return self.hours_range is not None and self.hours_range[0] <= cut.hours_since_admission <= self.hours_range[1]
+            return True
+        hours = snapshot.hours_since_admission
+        return self.hours_range is not None and self.hours_range[0] <= hours <= self.hours_range[1]
+
+    def is_familiar(self, snapshot: Snapshot) -> bool:
+        """Whether the patient is like some in training, and nothing that could matter was left unread."""
+        known = len(snapshot.events)
+        return (
+            not snapshot.is_implausible
+            and known >= MIN_KNOWN_SHARE * (known + snapshot.num_unknown)
+            and snapshot.unknown_share <= self.max_unknown_share
+            and snapshot.missed_tests.issubset(self.usually_missed)
+        )
+
+    def answer_fields(self, snapshot: Snapshot) -> dict[str, Any]:
+        """The keys of an answer that say what was asked, what could not be read, and whether it is calibrated."""
+        return {"question": self.question, "calibrated": self.is_calibrated_at(snapshot), "unread": snapshot.unread}
 
     def is_asked_by(self, question: str) -> bool:
         """Whether `question` is this one, but for letter case, spacing and punctuation that carries no meaning."""

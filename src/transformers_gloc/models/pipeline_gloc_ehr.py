@@ -12,7 +12,7 @@ import torch
 from transformers import LogitsProcessorList, Pipeline, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from .answer_scoring import answer_log_odds, log_odds_without
-from .ehr_events import Cut
+from .ehr_events import Snapshot
 from .ehr_positions import EARLIER, Positions, pad_positions
 from .ehr_records import RecordError
 from .ehr_tasks import TaskSpec
@@ -35,7 +35,7 @@ class Query:
     prompt: list[int]
     positions: Positions
     findings: dict[str, list[int]]
-    cut: Cut
+    cut: Snapshot
 
 
 @dataclass
@@ -126,7 +126,9 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
         positions = self.processor.positions(cut.events)
         return self._asking(case, cut, positions, positions.findings(self.processor.vocabulary))
 
-    def _asking(self, case: dict[str, Any], cut: Cut, positions: Positions, findings: dict[str, list[int]]) -> Query:
+    def _asking(
+        self, case: dict[str, Any], cut: Snapshot, positions: Positions, findings: dict[str, list[int]]
+    ) -> Query:
         task = self.processor.find_task(case.get("task"), case.get("question"))
         positions = positions.asking_about(task.test, task.direction, self.processor.vocabulary)
         return Query(task, self.processor.format.prompt(task.question), positions, findings, cut)

@@ -11,7 +11,7 @@ from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.utils import cached_file
 
 from .checked_loading import HUB_OPTIONS, CheckedProcessor
-from .ehr_events import Cut, Events, cut_record
+from .ehr_events import Events, Snapshot, Timeline
 from .ehr_positions import Positions, make_positions, pad_positions
 from .ehr_questions import DIRECTIONS, fill_template, find_test, fit_template
 from .ehr_records import RecordError
@@ -26,6 +26,7 @@ class GlocEhrProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
 
     Args:
         tokenizer: The backbone's. It gains the `<EMR>` placeholder.
+        vocabulary: The concepts that the model knows.
         global_memory_size: Copies of the placeholder in a prompt.
         pool_events: One position for each concept and stay. False gives the paper's one position an event.
         max_positions: The static facts and the latest positions are kept, this many in all.
@@ -83,6 +84,16 @@ class GlocEhrProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
             text: One question a row.
             records: One record a question, each a list of dicts, a data frame or an Arrow table of MEDS rows.
             prediction_time: One time for all records, or one for each. By default, each record's last event.
+
+        Returns:
+            `input_ids` and `attention_mask` of shape `(batch_size, sequence_length)` and, with records, the `ehr_*`
+            tensors of shape `(batch_size, num_positions, ...)`.
+
+        Example:
+            ```python
+            inputs = processor(text=[question], records=[record], prediction_time="2024-03-02 08:00")
+            ids = model.generate(**inputs)
+            ```
         """
         if return_tensors != "pt" or not padding:
             raise ValueError("The processor returns padded torch tensors only.")
@@ -97,19 +108,25 @@ class GlocEhrProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
                     f"Got {len(questions)} questions, {len(records)} records and {len(times)} prediction times. "
                     "`records` is a list with one record for each question."
                 )
-            cuts = [self.cut(record, time) for record, time in zip(records, times, strict=True)]
+            snapshots = [self.cut(record, time) for record, time in zip(records, times, strict=True)]
             batch |= pad_positions(
                 [
-                    self.positions(cut.events).asking_about(task.test, task.direction, self.vocabulary)
-                    for cut, task in zip(cuts, tasks, strict=True)
+                    self.positions(snapshot.events).asking_about(task.test, task.direction, self.vocabulary)
+                    for snapshot, task in zip(snapshots, tasks, strict=True)
                 ]
             )
         return BatchFeature(batch)
 
-    def cut(self, record: Any, prediction_time: Any = None) -> Cut:
-        return cut_record(record, prediction_time, self.vocabulary, self.current_stay_only)
+    def timeline(self, record: Any) -> Timeline:
+        """The record, read once against the vocabulary. Pass it in a record's place to ask at many times cheaply."""
+        return Timeline.of(record, self.vocabulary, self.current_stay_only)
+
+    def cut(self, record: Any, prediction_time: Any = None) -> Snapshot:
+        """What was known of `record` at `prediction_time`, which defaults to the time of its last event."""
+        return self.timeline(record).at(prediction_time)
 
     def positions(self, events: Events) -> Positions:
+        """A snapshot's events as the encoder's positions. With no event at all, this is a `RecordError`."""
         if not len(events):
             examples = ", ".join(sorted({concept.code for concept in self.vocabulary.concepts[-3:]}))
             raise RecordError(

@@ -46,32 +46,3 @@ class GuardedUpload:
         if inspect.signature(save).bind(save_directory, *args, **kwargs).arguments.get("push_to_hub"):
             require_open(self)
         return save(os.fspath(save_directory), *args, **kwargs)
-
-
-class GuardedTrainer:
-    """For trainers. They send the model alone, as their output folder holds optimizer states, pickles and logs."""
-
-    def init_hf_repo(self: Any, *args: Any, **kwargs: Any) -> None:
-        """`push_to_hub=True` calls this while the trainer is constructed."""
-        require_open(self)
-        super().init_hf_repo(*args, **kwargs)  # type: ignore[misc]
-
-    def push_to_hub(
-        self: Any,
-        commit_message: str | None = "End of training",
-        blocking: bool = True,
-        token: str | None = None,
-        revision: str | None = None,
-        private: bool | None = None,
-        **card_fields: Any,
-    ) -> Any:
-        if self.is_fsdp_enabled:
-            raise NotImplementedError("Under FSDP no process has the whole model. Save it, and use `gloc publish`.")
-        self.init_hf_repo(token=token, private=private)
-        if not self.is_world_process_zero():
-            return None
-        options = {"token": token or self.args.hub_token, "revision": revision or self.args.hub_revision}
-        return self.model.push_to_hub(self.hub_model_id, commit_message=commit_message, **options)
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        return

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from ...data import PreparedDataset
 from ...errors import InputError
-from ...models.ehr_events import Events, cut_record
+from ...models.ehr_events import Events, take_snapshot
 from ...models.ehr_records import Record
 from ...models.ehr_vocabulary import EhrVocabulary
 from ...progress import progress
@@ -147,7 +147,7 @@ def _cut_records(
                 earlier[stay["start"] + share * hours * HOUR] = end
         cut_at: dict[datetime, Case] = {}
         for time in uses | earlier:
-            if len((cut := cut_record(record, time, vocabulary, dataset.current_stay_only)).events):
+            if len((cut := take_snapshot(record, time, vocabulary, dataset.current_stay_only)).events):
                 cut_at[time] = Case(count, subject, time, splits[subject], cut.hours_since_admission)
                 count += 1
                 yield cut.events

@@ -13,7 +13,8 @@ from ...data import PreparedDataset
 from ...distributed import on_main
 from ...errors import InputError
 from ...models.ehr_positions import make_positions, pool
-from ...models.ehr_vocabulary import BIRTH, DEATH, DISCHARGE, NUM_QUANTILES, Concept, EhrVocabulary, number_key
+from ...models.ehr_spelling import BIRTH, DEATH, DISCHARGE
+from ...models.ehr_vocabulary import NUM_QUANTILES, Concept, EhrVocabulary, number_key
 from ..code_trees import add_ancestors
 from ..examples.questions import ask_about
 from ..examples.store import CaseStore, write_case_store, write_cases
@@ -50,7 +51,7 @@ def fit_vocabulary(dataset: PreparedDataset, settings: Vocabulary, questions: Qu
     for record in records:
         positions = make_positions(store.events(record), vocabulary, settings.pool_events, settings.max_positions)
         vocabulary.frequencies[positions.token_ids] += 1
-    vocabulary.frequencies /= len(records)
+    vocabulary.frequencies[:] /= len(records)
     vocabulary.save(folder)
     asked = list(ask_about(moments, store, vocabulary, questions))
     if len({case.label for case in asked if case.split == "train"}) == 2:

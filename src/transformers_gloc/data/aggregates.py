@@ -1,0 +1,78 @@
+"""Numbers that a checkpoint may store: each is shared by several patients, or averaged over as many."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+#: A name, a text or a number of fewer patients may identify one, and is never stored.
+MIN_PATIENTS = 5
+
+
+def shared_quantiles(
+    values: ArrayLike, patients: ArrayLike, probabilities: ArrayLike, min_patients: int = MIN_PATIENTS
+) -> np.ndarray:
+    """Quantiles of `values` of which none is one patient's own.
+
+    Args:
+        values: `(n,)`. NaN is left out.
+        patients: `(n,)`, the patient of each value.
+        probabilities: `(k,)` in ascending order, from 0 to 1.
+        min_patients: A quantile that this many patients share stays exact. Any other is averaged, see `make_shared`.
+
+    Returns:
+        `(k,)` float32 in ascending order, or all NaN if fewer than `min_patients` patients have a value.
+
+    Example:
+        >>> shared_quantiles([135] * 5 + [140] * 5 + [171], range(11), [0.1, 0.5, 1]).tolist()
+        [135.0, 140.0, 146.0]
+    """
+    numbers, shares = np.asarray(values, np.float32), np.asarray(probabilities)
+    ordered = np.sort(numbers[np.isfinite(numbers)])
+    if not len(ordered):
+        return np.full(len(shares), np.nan, np.float32)
+    chosen = ordered[(shares * len(ordered)).astype(int).clip(max=len(ordered) - 1)]
+    return make_shared(chosen, numbers, patients, min_patients)
+
+
+def make_shared(
+    chosen: np.ndarray, values: ArrayLike, patients: ArrayLike, min_patients: int = MIN_PATIENTS
+) -> np.ndarray:
+    """The ascending `chosen` ones of `values`, with each that too few patients have replaced by an average.
+
+    The average is over the nearest values of at least `min_patients` patients. It is rounded to a quarter or an eighth
+    of their spread, as one patient's value could otherwise be worked out from two averages that differ by that patient.
+    """
+    numbers, owners = np.asarray(values, np.float32), np.asarray(patients)
+    order = np.lexsort((owners, numbers))
+    order = order[np.isfinite(numbers[order])]
+    numbers, owners = numbers[order], owners[order]
+    if len(np.unique(owners)) < min_patients:
+        return np.full(len(chosen), np.nan, np.float32)
+    is_new = np.concatenate([[True], (numbers[1:] != numbers[:-1]) | (owners[1:] != owners[:-1])])
+    numbers, owners = numbers[is_new], owners[is_new]
+    distinct, counts = np.unique(numbers, return_counts=True)
+    shared = np.concatenate([[-np.inf], distinct[counts >= min_patients], [np.inf]])
+
+    wanted, place = np.unique(chosen, return_inverse=True)
+    middles = (numbers.searchsorted(wanted, "left") + numbers.searchsorted(wanted, "right")) // 2
+    result = wanted.astype(np.float32)
+    for index, above in enumerate(shared.searchsorted(wanted).tolist()):
+        if shared[above] != wanted[index]:
+            average = _average_around(int(middles[index]), numbers, owners, min_patients)
+            result[index] = min(max(average, shared[above - 1]), shared[above])
+    return np.sort(result[place])
+
+
+def _average_around(middle: int, numbers: np.ndarray, owners: np.ndarray, min_patients: int) -> float:
+    """The rounded mean of a window of the sorted `numbers` that is wide enough, with one number for each patient."""
+    width = min_patients
+    while True:
+        start = max(0, min(middle - width // 2, len(numbers) - width))
+        window = numbers[start : start + width].tolist()
+        of_patient = dict(zip(owners[start : start + width].tolist(), window, strict=True))
+        if len(of_patient) >= min_patients:
+            break
+        width += (width + 1) // 2
+    step = 2.0 ** math.floor(math.log2((window[-1] - window[0]) / 4))
+    return (math.floor(sum(of_patient.values()) / len(of_patient) / step) + 0.5) * step

@@ -1,0 +1,107 @@
+"""A record's rows as a vocabulary's concepts, with an account of what could not be read."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .ehr_records import Record
+from .ehr_spelling import BIRTH, milestone_of, sex_of
+from .ehr_vocabulary import FIRST_CONCEPT_ID, EhrVocabulary, Fault
+
+REASONS = {Fault.CODE: "unknown code", Fault.UNIT: "unknown unit", Fault.VALUE: "unknown value"}
+REASONS[Fault.NO_VALUE] = "no value"
+#: A test that came without a readable value in more than this share of its training findings may do so again.
+USUALLY_BARE = 0.05
+#: A test is routine if a training record had this many findings of it, on average.
+ROUTINE = 0.8
+
+
+@dataclass
+class Reading:
+    """Each row of `record`, as `vocabulary` reads it.
+
+    The methods take the indices of the rows to judge, so that nothing after a prediction time counts.
+
+    Attributes:
+        concept: `(rows,)`, the most specific concept, or `PAD_ID` for an unknown code.
+        fault: `(rows,)`, the `Fault` of each row.
+        milestone: `(rows,)`, `BIRTH`, `DEATH`, `ADMISSION`, `DISCHARGE` or None.
+    """
+
+    record: Record
+    vocabulary: EhrVocabulary
+    concept: np.ndarray
+    fault: np.ndarray
+    milestone: np.ndarray
+
+    @classmethod
+    def of(cls, record: Record, vocabulary: EhrVocabulary) -> "Reading":
+        """Look up each distinct spelling of an event once."""
+        milestones = {code: milestone_of(code) for code in set(record.code)}
+        milestone = np.array([milestones[code] for code in record.code], dtype=object)
+        # Only a code with a few listed values needs the number itself. A birth's number is the age, which comes later.
+        is_listed = {code: vocabulary.read_as(code) in vocabulary.few_valued_codes for code in milestones}
+        numbers = np.where((milestone == BIRTH) & ~np.isnat(record.time), 0, record.numeric_value).tolist()
+        events = [
+            (code, unit, text, None if number != number else number if is_listed[code] else 0)
+            for code, unit, text, number in zip(record.code, record.unit, record.text_value, numbers, strict=True)
+        ]
+        found = {event: _find(vocabulary, *event) for event in set(events)}
+        concept, fault = np.array([found[event] for event in events], dtype=np.int32).T
+        return cls(record, vocabulary, concept, fault, milestone)
+
+    def unread(self, rows: np.ndarray) -> list[dict[str, Any]]:
+        """The `code`, `unit`, `reason` and `count` of what could not be used, the most frequent first."""
+        counts = Counter(
+            (self.record.code[row], self.record.unit[row], REASONS[self.fault[row]])
+            for row in rows[self.fault[rows] != Fault.NONE].tolist()
+            if self.fault[row] != Fault.NO_VALUE or self._needs_value(self.concept[row])
+        )
+        return [
+            {"code": code, "unit": unit or None, "reason": reason, "count": count}
+            for (code, unit, reason), count in sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+        ]
+
+    def unknown_share(self, rows: np.ndarray) -> float:
+        """The share of unknown codes among the distinct ones."""
+        is_unknown = self.fault[rows] == Fault.CODE
+        unknown = len({self.record.code[row] for row in rows[is_unknown].tolist()})
+        return unknown and unknown / (unknown + len(self._codes(rows[~is_unknown])))
+
+    def missed_tests(self, rows: np.ndarray) -> set[str]:
+        """The known codes of the tests whose results the model may have missed.
+
+        Those are tests with a result that it could not read, tests that have no result at all, and, if the record has
+        numbers under an unknown code, the routine tests that the record seems to lack.
+        """
+        fault, vocabulary = self.fault[rows], self.vocabulary
+        if not fault.any():
+            return set()
+        read = self._codes(rows[fault == Fault.NONE])
+        missed = self._codes(rows[fault == Fault.UNIT])
+        missed |= self._codes(rows[fault == Fault.VALUE], if_value_needed=True)
+        missed |= self._codes(rows[fault == Fault.NO_VALUE], if_value_needed=True) - read
+        if not np.isnan(self.record.numeric_value[rows[fault == Fault.CODE]]).all():
+            usual = vocabulary.code_frequencies
+            missed |= {code for code in vocabulary.valued_codes - read if usual[code] >= ROUTINE and code != BIRTH}
+        return missed
+
+    def _codes(self, rows: np.ndarray, if_value_needed: bool = False) -> set[str]:
+        concepts = (c for c in set(self.concept[rows].tolist()) if not if_value_needed or self._needs_value(c))
+        return {self.vocabulary.concepts[concept - FIRST_CONCEPT_ID].code for concept in concepts}
+
+    def _needs_value(self, bare: int) -> bool:
+        """Whether the code of this bare concept nearly always had a readable value in training."""
+        vocabulary = self.vocabulary
+        concept = vocabulary.concepts[bare - FIRST_CONCEPT_ID]
+        usual = USUALLY_BARE * vocabulary.code_frequencies[concept.code]
+        return concept.type != "drug" and vocabulary.frequencies[bare] <= usual
+
+
+def _find(vocabulary: EhrVocabulary, code: str, unit: str, text: str, number: float | None) -> tuple[int, Fault]:
+    found = vocabulary.find(code, unit, text, np.nan if number is None else number)
+    if found[1] == Fault.CODE and text and (sex := sex_of(f"{code}//{text}")):  # The code SEX with the text F.
+        return vocabulary.find(sex, "", "", np.nan)
+    return found
