@@ -1,7 +1,7 @@
 """What the commands share: their options, and the terminal."""
 
 import os
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,8 +15,7 @@ console = Console(highlight=False, quiet=os.environ.get("RANK", "0") != "0")
 
 
 def _time(text: str) -> datetime:
-    moment = datetime.fromisoformat(text)
-    return moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
+    return datetime.fromisoformat(text)
 
 
 Source = Annotated[Path, Argument(help="A folder or file of records, or a prepared dataset.")]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .dataset import PreparedDataset, Task, is_prepared
     from .etl.audit import print_audit
+    from .etl.leakage import refuse_leakage
     from .preparation import prepare, source_fingerprint
     from .settings import DataSettings, Threshold
 
@@ -20,6 +21,7 @@ _MODULES = {
     "is_prepared": "dataset",
     "prepare": "preparation",
     "print_audit": "etl.audit",
+    "refuse_leakage": "etl.leakage",
     "source_fingerprint": "preparation",
 }
 __all__ = [
@@ -30,6 +32,7 @@ __all__ = [
     "is_prepared",
     "prepare",
     "print_audit",
+    "refuse_leakage",
     "source_fingerprint",
 ]
 

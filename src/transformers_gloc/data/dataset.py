@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow as pa
@@ -141,6 +142,23 @@ class PreparedDataset:
                     if wanted is None or wanted.searchsorted(span.min) < wanted.searchsorted(span.max, "right"):
                         yield from _split_records(file.read_row_group(group), wanted)
 
+    def on_clock(self, time: datetime) -> datetime:
+        """A time that a user gives, on the clock of this dataset's events. It is refused if that would be a guess."""
+        clock = self.manifest.get("clock", {"time_zone": "UTC", "utc_offset": None})
+        is_utc = clock["utc_offset"] is not None
+        if time.tzinfo is None and is_utc:
+            raise InputError(
+                f"The times of {self.name} have a zone. Give {time} one too, such as +09:00, or Z for UTC."
+            )
+        if time.tzinfo is None:
+            return time
+        if not is_utc and not clock["time_zone"]:
+            raise InputError(
+                f"The times of {self.name} have no zone. Give the hospital's local time without one, or prepare the "
+                "source with the setting time_zone."
+            )
+        return time.astimezone(UTC if is_utc else ZoneInfo(clock["time_zone"])).replace(tzinfo=None)
+
     def prediction_points(self, task: Task, at: datetime | None = None) -> pa.Table:
         """`subject_id, prediction_time` of the cases to ask `task` about, whether or not their outcome is known.
 
@@ -156,7 +174,7 @@ class PreparedDataset:
             return self.labels(task).select(["subject_id", "prediction_time"])
         stays = self._table("metadata/stays", columns=["subject_id", "start", "end", "until", "died"])
         if at is not None:
-            moment = pa.scalar(at.astimezone(UTC).replace(tzinfo=None) if at.tzinfo else at, pa.timestamp("us"))
+            moment = pa.scalar(self.on_clock(at) if at.tzinfo else at, pa.timestamp("us"))
             times = pa.repeat(moment, len(stays))
             reached = pc.and_(pc.less_equal(stays["start"], times), pc.less_equal(times, stays["until"]))
         elif task.anchor == "admission":

@@ -3,6 +3,7 @@
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Literal, Self
+from zoneinfo import available_timezones
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
@@ -20,6 +21,7 @@ class Threshold(BaseModel):
     below: float | None = None
     above: float | None = None
     units: list[str] = Field(default=[], description="Units that the limit holds in; needed if the test has several.")
+    plausible: tuple[float, float] | None = Field(default=None, description="Results outside this range make no label.")
     hours: float = Field(default=24, ge=0, le=1e5, description="Prediction time, in hours after admission.")
     horizon_hours: float = Field(default=24, gt=0, le=1e5)
     test: str | None = Field(default=None, description="The test's name in the question; by default its description.")
@@ -31,18 +33,26 @@ class Threshold(BaseModel):
         return self
 
 
+def _mimic_lab(item: int) -> list[str]:
+    """A laboratory item as this package, MIMIC_IV_MEDS and meds_etl write it."""
+    return [f"LAB//{item}", f"LAB//RESULT//{item}", f"MIMIC_IV_LABITEM/{item}"]
+
+
 LAB_TASKS = {
     "low_sodium": Threshold(
         test="sodium",
-        codes=["LOINC/2951-2", "LOINC/2947-0", "OMOP/3019550", "OMOP/3000285", "LAB//50983", "PHYSIONET//Na"],
+        codes=["LOINC/2951-2", "LOINC/2947-0", "OMOP/3019550", "OMOP/3000285", "PHYSIONET//Na", *_mimic_lab(50983)],
         below=135,
+        plausible=(50, 250),
         units=["mmol/L", "mEq/L"],
     ),
     "low_platelets": Threshold(
         test="platelet count",
-        codes=["LOINC/777-3", "LOINC/26515-7", "OMOP/3024929", "OMOP/3007461", "LAB//51265", "PHYSIONET//Platelets"],
+        codes=["LOINC/777-3", "LOINC/26515-7", "OMOP/3024929", "OMOP/3007461", "PHYSIONET//Platelets"]
+        + _mimic_lab(51265),
         below=150,
-        units=["10*3/uL", "10^3/uL", "x10^3/uL", "K/uL", "10*9/L", "10^9/L", "x10^9/L", "/nL", "cells/nL"],
+        plausible=(0.1, 5000),
+        units=["10*9/L"],
     ),
 }
 
@@ -56,6 +66,9 @@ class DataSettings(BaseModel):
     vocabulary: Path | None = Field(default=None, description="Folder of OMOP's vocabulary, if it lies elsewhere.")
     notes: Path | None = Field(default=None, description="Folder of MIMIC-IV-Note, if it lies elsewhere.")
     date_order: Literal["day-first", "month-first"] | None = Field(default=None, description="For 01/02/2024.")
+    time_zone: str | None = Field(default=None, description="The hospital's, such as Asia/Tokyo. Times are put in it.")
+    ignore: list[str] = Field(default=[], description="Codes, or columns of a wide table, to leave out.")
+    allow: list[str] = Field(default=[], description="Codes or columns to keep, although they give a label away.")
     inpatient_concepts: list[int] = Field(default=[], description="Further OMOP visit concepts that are stays.")
     chart_hours: int = Field(default=4, ge=0, le=24, description="Thins MIMIC-IV's ICU chart; 0 keeps all of it.")
 
@@ -81,6 +94,12 @@ class DataSettings(BaseModel):
     @property
     def threshold_tasks(self) -> dict[str, Threshold]:
         return {**{name: LAB_TASKS[name] for name in self.lab_tasks}, **self.thresholds}
+
+    @model_validator(mode="after")
+    def _known_time_zone(self) -> Self:
+        if self.time_zone is not None and self.time_zone not in available_timezones():
+            raise ValueError(f"{self.time_zone} is not the name of a time zone, such as Asia/Tokyo or UTC")
+        return self
 
     @model_validator(mode="after")
     def _distinct_tasks(self) -> Self:

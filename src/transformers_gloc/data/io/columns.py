@@ -15,18 +15,23 @@ class Kind(Enum):
     CODE = "VARCHAR", "a code"  # Text in which NA is a value: it is sodium's code.
     TEXT = "VARCHAR", "text"
     INTEGER = "BIGINT", "a whole number"
+    KEY = "BIGINT", "a row's id"  # It only tells rows apart, so text is hashed and nothing is refused.
     NUMBER = "DOUBLE", "a number"  # With `<name>_text`, which holds a result that is no number, such as "<5".
-    TIME = "TIMESTAMP", "a date or time, such as 2024-03-01 08:10"  # With `<name>_day`: only a date was written.
+    # With `<name>_day`, true if only a date was written, and `<name>_offset`, the minutes ahead of UTC of a zone.
+    TIME = "TIMESTAMP", "a date or time, such as 2024-03-01 08:10"
     FLAG = "BOOLEAN", "a yes-or-no value, such as 1, 0, true or false"
 
     def columns(self, name: str) -> dict[str, str]:
         """The names and SQL types of the columns that a column of this kind is loaded into."""
-        extra = {Kind.NUMBER: {f"{name}_text": "VARCHAR"}, Kind.TIME: {f"{name}_day": "BOOLEAN"}}
+        extra = {
+            Kind.NUMBER: {f"{name}_text": "VARCHAR"},
+            Kind.TIME: {f"{name}_day": "BOOLEAN", f"{name}_offset": "BIGINT"},
+        }
         return {name: self.value[0], **extra.get(self, {})}
 
     @property
     def parsed_as(self) -> pa.DataType:
-        return {Kind.INTEGER: pa.int64(), Kind.NUMBER: pa.float64()}.get(self, pa.string())
+        return {Kind.INTEGER: pa.int64(), Kind.KEY: pa.int64(), Kind.NUMBER: pa.float64()}.get(self, pa.string())
 
 
 class UnusualSpelling(Exception):
@@ -35,10 +40,11 @@ class UnusualSpelling(Exception):
 
 def standard(kind: Kind, name: str, cells: pa.Array) -> dict[str, pa.Array]:
     """`kind.columns(name)` by Arrow's casts, which raise at anything but plain digits and ISO dates."""
-    if kind in (Kind.INTEGER, Kind.NUMBER):
+    if kind in (Kind.INTEGER, Kind.KEY, Kind.NUMBER):
         return {name: cells.cast(kind.parsed_as)}
     if kind is Kind.TIME and pa.types.is_timestamp(cells.type) and cells.type.tz in (None, "UTC"):
-        return {name: cells.cast(pa.timestamp("us"), safe=False)}
+        zone = {f"{name}_offset": pa.repeat(0, len(cells))} if cells.type.tz else {}
+        return {name: cells.cast(pa.timestamp("us"), safe=False), **zone}
     if kind is Kind.TIME:
         text = cells.cast(pa.string())
         return {name: text.cast(pa.timestamp("us")), f"{name}_day": pc.less_equal(pc.binary_length(text), _DATE_LENGTH)}

@@ -10,6 +10,7 @@ import duckdb
 import pyarrow as pa
 
 from ..settings import DataSettings
+from .clock import Clock
 
 # DuckDB's limit covers its buffers only. The rest is left for Python, Arrow and the allocator.
 _BUFFER_SHARE = 0.5
@@ -67,6 +68,7 @@ class Database:
             }
         )
         self.run(f"SET TimeZone = 'UTC'; SET enable_progress_bar = false; {_MACROS}")
+        self.clock = Clock(self)
 
     def close(self) -> None:
         self.connection.interrupt()  # After Ctrl-C a query may run on in DuckDB's threads.

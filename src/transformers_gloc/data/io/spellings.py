@@ -44,6 +44,8 @@ class Column:
 
 def careful(kind: Kind, column: Column) -> list[str]:
     """Expressions for `kind.columns` that read every cell of `column`."""
+    if kind is Kind.KEY:
+        return [f"hash({column.cell}) >> 1"]
     if plain := _plain(kind, column):
         return plain
     if kind is Kind.NUMBER:
@@ -69,7 +71,8 @@ def _plain(kind: Kind, column: Column) -> list[str] | None:
     if kind is Kind.TIME:
         # A longer text may name a time zone, and DuckDB would read 01-02-03 as a day in the year 1.
         odd = f"{cast} IS NULL OR strlen({cell}) > 19 OR {cast} NOT BETWEEN '1000-01-01' AND '9999-12-31 23:59:59'"
-        return None if column.first(odd) else [cast, f"strlen({cell}) <= 10"]
+        odd += f" OR regexp_matches({cell}, {_ZONE})"
+        return None if column.first(odd) else [cast, f"strlen({cell}) <= 10", "NULL"]
     if kind in (Kind.INTEGER, Kind.NUMBER) and not column.first(f"{cast} IS NULL"):
         return [cast, "NULL"] if kind is Kind.NUMBER else [cast]
     return None
@@ -113,12 +116,10 @@ def _times(column: Column) -> list[str]:
     order = column.db.settings.date_order or _date_order(column, numbered, orders)
     iso = rf"CASE WHEN regexp_matches({clock}, '^\d{{4}}-') THEN try_cast({clock} AS TIMESTAMP) END"
     local = f"CASE WHEN {numbered} THEN {orders[order]} ELSE coalesce({iso}, {read(*_NAMED_DAYS)}) END"
-    if not column.first(f"NOT is_midnight({local})"):
-        return [local, f"NOT contains({cell}, ':')"]  # Dates: a zone must not shift them to another day.
     zone = rf"replace(regexp_extract({cell}, {_ZONE}, 2), ':', '')"
     minutes = f"try_cast({zone}[2:3] AS INTEGER) * 60 + coalesce(try_cast({zone}[4:5] AS INTEGER), 0)"
-    offset = f"to_minutes(coalesce(if({zone}[1] = '-', -1, 1) * ({minutes}), 0))"
-    return [f"({local}) - {offset}", f"NOT contains({cell}, ':')"]
+    offset = f"CASE WHEN {zone} <> '' THEN coalesce(if({zone}[1] = '-', -1, 1) * ({minutes}), 0) END"
+    return [local, f"NOT contains({cell}, ':')", offset]
 
 
 def _date_order(column: Column, numbered: str, orders: dict[str, str]) -> str:

@@ -50,6 +50,7 @@ def load(
             parts.append((file, named))
 
     present = {column: kind for column, kind in kinds.items() if any(column in named for _, named in parts)}
+    origin = str(files[0] if len(files) == 1 else files[0].parent) if files else name
     # The rows wait on disk, where DuckDB reads them column by column, so that size costs no memory.
     staged = db.scratch / f"{uuid4().hex}.parquet"
     stored = [(part, sql_type) for column, kind in present.items() for part, sql_type in kind.columns(column).items()]
@@ -59,7 +60,6 @@ def load(
         text = staged.with_suffix(".text")
         _stage(text, [(column, "VARCHAR") for column in present], _batches(parts, kinds, as_text, typed=False))
         db.run(f"CREATE OR REPLACE VIEW as_text AS {_numbered('*', text)}")
-        origin = str(files[0] if len(files) == 1 else files[0].parent)
         read = [sql for column, kind in present.items() for sql in careful(kind, Column(db, "as_text", column, origin))]
         values = [
             f"CAST({sql} AS {kind}) AS {identifier(part)}" for sql, (part, kind) in zip(read, stored, strict=True)
@@ -68,9 +68,13 @@ def load(
         text.unlink()
         filled = {part for part, _ in stored}
 
+    cells = {part: identifier(part) for part in filled}
+    for column in (column for column, kind in present.items() if kind is Kind.TIME and column in filled):
+        offset, place = cells.get(f"{column}_offset"), f"column {column} of {origin}"
+        cells[column] = db.clock.local(parquet(staged), cells[column], offset, place, column != "prediction_time")
     # Queries get a constant for an empty column, and skip its work.
     selected = [
-        identifier(part) if part in filled else f"CAST(NULL AS {sql_type}) AS {identifier(part)}"
+        f"{cells.get(part, f'CAST(NULL AS {sql_type})')} AS {identifier(part)}"
         for column, kind in kinds.items()
         for part, sql_type in kind.columns(column).items()
     ]
