@@ -63,6 +63,7 @@ def hospital(tmp_path_factory):
         drug_exposure=[
             row("drug", 1, "2020-01-01 12:00", "course", drug_exposure_end_date="2020-01-05"),
             row("drug", 1, "2020-01-03 12:00", "backwards", drug_exposure_end_date="2020-01-01"),
+            row("drug", 1, "2020-01-03 12:00", "placeholder", drug_exposure_end_date="1900-01-01"),
         ],
     )
 
@@ -115,7 +116,8 @@ def test_what_cannot_be_placed_is_dropped_and_counted(hospital, known):
 
 def test_a_drug_keeps_an_end_that_can_be_true(hospital):
     assert events(hospital, "DRUG//course")[0]["end"] == at("2020-01-05 23:59:59")
-    assert events(hospital, "DRUG//backwards")[0]["end"] is None
+    assert events(hospital, "DRUG//placeholder")[0]["end"] is None
+    assert hospital.audit["tables"]["drug_exposure"]["dropped"] == {"order stopped before its start": 1}
 
 
 def test_a_record_is_in_order_and_points_at_its_source(hospital):
@@ -162,4 +164,5 @@ def test_a_few_times_of_day_do_not_turn_dates_into_midnights(tmp_path):
 def test_a_stay_with_no_end_does_not_hide_later_years(tmp_path):
     billed = [condition(time, time[:4], 32821, None) for time in ("2020-01-02 08:00", "2021-01-02 08:00")]
     dataset = from_omop(tmp_path, visit_occurrence=[visit(1, "2020-01-01 10:00", None)], condition_occurrence=billed)
-    assert [code for code in times(dataset) if code.startswith("CONDITION")] == ["CONDITION//2021"]
+    assert times(dataset)["CONDITION//2021"] == "2021-01-02 08:00:00"
+    assert times(dataset)["CONDITION//2020"] == "2021-01-02 23:59:59"  # The source's end.

@@ -180,7 +180,7 @@ def test_a_plain_table(tmp_path):
     dataset = prepared(tmp_path, write(tmp_path / "export", {"ward.csv": text}))
     assert [(found["numeric_value"], found["text_value"]) for found in events(dataset, "K")] == [
         (pytest.approx(4.1), None),
-        (None, "<2"),
+        (2, "<2"),
     ]
     assert descriptions(dataset) == {"GENDER//F": "Female", "K": "Potassium (K)", "K2": "potassium (K2)"}
     assert dataset.audit["remarks"]["columns not read (ward)"] == 1

@@ -68,7 +68,8 @@ def standard_icd(code: str) -> str:
 
 def milestone_of(code: str) -> str | None:
     """`BIRTH`, `DEATH`, `ADMISSION` or `DISCHARGE` if the code is a spelling of one, with or without `//details`."""
-    return _MILESTONES.get(code.partition("//")[0].strip().upper())
+    code = code.strip().upper()
+    return ADMISSION if code.startswith("MIMIC_IV_ADMISSION/") else _MILESTONES.get(code.partition("//")[0].strip())
 
 
 def sex_of(code: str) -> str | None:

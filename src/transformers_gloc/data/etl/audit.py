@@ -1,4 +1,4 @@
-"""The audit: what became of every row, and of every stay."""
+"""The audit: what became of every row, and of every stay. It reads the counts of the other steps, and no table."""
 
 from collections import Counter
 from typing import Any
@@ -9,6 +9,8 @@ from rich.text import Text
 
 from ..dataset import SPLITS, PreparedDataset
 from .leakage import describe_leak, leaks_of
+
+_LISTED = 50
 
 
 def account_for_rows(
@@ -73,6 +75,8 @@ def _tasks(audit: dict[str, Any]) -> Table:
             _add(table, f"  {flow['from']}", flow["candidates"], style="dim")
             for reason, cases in flow["excluded"].items():
                 _add(table, f"  {reason}", -cases, style="dim")
+        for what, cases in entry.get("noted", {}).items():
+            _add(table, f"  kept: {what}", cases, style="dim")
     return table
 
 
@@ -92,11 +96,20 @@ def print_audit(dataset: PreparedDataset, console: Console | None = None) -> Non
     say(f"Terms: {dataset.terms}. {dataset.origin.credit}".strip())
     say(f"{stays['stays']:,} stays from {stays['inpatient_visits']:,} inpatient visits, of {stays['visits']:,} visits")
     say(f"End of the source: {end['date']} ({'as set' if end['set_by_user'] else 'set end_of_source to change it'})")
+    if (clock := audit.get("clock")) and (clock["time_zone"] or clock["utc_offset"] is not None):
+        local = f"UTC, and a date ends at midnight in UTC{(clock['utc_offset'] or 0) / 60:+g} (time_zone changes that)"
+        say(f"Times are in {clock['time_zone'] or local}")
     patients = ", ".join(f"{count:,} {split}" for split, count in audit["splits"]["subjects"].items())
     say(f"Splits, {audit['splits']['method']}: {patients}")
     console.print("", _rows(audit), "", _tasks(audit), "")
     for what, count in audit["remarks"].items():
         say(f"{what[0].upper()}{what[1:]}: {count:,}")
+    for table, columns in audit.get("columns", {}).items():
+        for how in dict.fromkeys(columns.values()):
+            say(f"Columns of {table}, {how}: {', '.join(name for name in columns if columns[name] == how)}")
+    if untimed := [f"{name} ({rows:,})" for name, rows in audit.get("untimed", {}).items()]:
+        more = f", and {len(untimed) - _LISTED:,} more in audit.json" if len(untimed) > _LISTED else ""
+        say(f"Rows with no time, which are input at every prediction time: {', '.join(untimed[:_LISTED])}{more}")
     if audit["not_read"]:
         say(f"Not read: {', '.join(audit['not_read'])}", "dim")
     for name, entry in audit["tasks"].items():

@@ -1,16 +1,19 @@
-"""The code table: one spelling, a type and a readable description for every code."""
+"""The code table: one spelling, a type and a readable description for every code.
+
+Reads `census`, `dictionary`, `spelled_subjects` and the names that readers offer from patients' rows. Makes
+`row_names`, `shared_names`, `codes`, `spellings` and `numbered_census`.
+"""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from textwrap import shorten
 
 import pyarrow as pa
 
 from .. import icd
-from ..extract import ADMISSION, BIRTH, DEATH, DISCHARGE, FEMALE, MALE
-from ..io.database import Database
-from ..spelling import canonical_code
+from ..aggregates import MIN_PATIENTS
+from ..extract import ADMISSION, BIRTH, DEATH, DISCHARGE, FEMALE, MALE, Extract
+from ..spelling import canonical_code, standard_icd
 
 _MAX_DESCRIPTION = 120
 _MILESTONES = {
@@ -31,11 +34,6 @@ CODE_SCHEMA = pa.schema(
         ("type", pa.string()),
     ]
 )
-
-
-def is_listed(code: str, listed: Iterable[str]) -> bool:
-    """Whether a setting's list names `code` in any spelling. `LAB//1` also names `LAB//1//unit`."""
-    return any(f"{canonical_code(code)}//".startswith(f"{canonical_code(name)}//") for name in listed)
 
 
 def from_code(code: str) -> str:
@@ -75,22 +73,56 @@ def tell_apart(descriptions: dict[str, str]) -> dict[str, str]:
     return distinct
 
 
-def build_codes(db: Database) -> pa.Table:
-    """Create `codes` and `numbered_census`, and return the code table, whose row numbers are the `code_number`s."""
-    found = db.rows("""
-        SELECT code, CAST(min(type) AS VARCHAR), min(one_line(description)),
-               list_sort(list_distinct(flatten(list(parent_codes))))
-        FROM census LEFT JOIN dictionary USING (code) GROUP BY code ORDER BY code
+def _share_names(extract: Extract) -> None:
+    """Create `shared_names`: for each code, the name that most patients' rows give it, if enough of them agree.
+
+    A code of fewer patients than that never enters a checkpoint, so it may keep a name on which all of them agree.
+    """
+    rows = " UNION ALL ".join(extract.named_rows) or "SELECT '' AS subject, '' AS code, '' AS description WHERE false"
+    extract.db.run(f"""
+        CREATE TABLE row_names AS
+        SELECT DISTINCT patient_id, code, one_line(description) AS description
+        FROM (SELECT DISTINCT * FROM ({rows})) JOIN spelled_subjects USING (subject);
+        CREATE TABLE shared_names AS
+        WITH counted AS (
+            SELECT code, description, count(*) AS patients FROM row_names WHERE description IS NOT NULL GROUP BY ALL
+        ), sizes AS (SELECT code, count(DISTINCT patient_id) AS with_code FROM row_names GROUP BY code)
+        SELECT code, arg_min(description, (-patients, description)) AS shared_name, max(patients) AS patients
+        FROM counted JOIN sizes USING (code)
+        WHERE patients >= least({MIN_PATIENTS}, with_code) GROUP BY code
     """)
-    spelled = {code: icd.canonical(code) for code, *_ in found}
+    extract.remark(
+        f"codes whose description was not used, as the rows of fewer than {MIN_PATIENTS} patients share it",
+        """SELECT count(DISTINCT code) FROM row_names ANTI JOIN shared_names USING (code)
+        ANTI JOIN (FROM dictionary WHERE description <> '') USING (code) WHERE description IS NOT NULL""",
+    )
+
+
+def build_codes(extract: Extract) -> pa.Table:
+    """Create `codes` and `numbered_census`, and return the code table, whose row numbers are the `code_number`s."""
+    db = extract.db
+    _share_names(extract)
+    found = db.rows(f"""
+        SELECT code, CAST(min(type) AS VARCHAR), coalesce(min(one_line(description)), min(shared_name)),
+               list_sort(list_distinct(flatten(list(parent_codes)))),
+               count(one_line(description)) = 0 AND min(patients) < {MIN_PATIENTS}
+        FROM census LEFT JOIN dictionary USING (code) LEFT JOIN shared_names USING (code)
+        GROUP BY code ORDER BY max(row_count) DESC, code
+    """)
+    # Spellings of one code become the commonest of them.
+    spellings: dict[str, list[str]] = defaultdict(list)
+    for code, *_ in found:
+        spellings[canonical_code(code)].append(code)
+    spelled = {code: standard_icd(same[0]) for same in spellings.values() for code in same}
     described = {code: description for code, (description, _) in _MILESTONES.items()}
     types = {code: kind for code, (_, kind) in _MILESTONES.items()}
     parents: dict[str, set[str]] = {code: set() for code in _MILESTONES}
-    for source_code, kind, description, parent_codes in found:
+    for source_code, kind, description, parent_codes, is_rare_name in found:
         code = spelled[source_code]
         types.setdefault(code, kind)
-        parents.setdefault(code, set()).update({icd.canonical(parent) for parent in parent_codes or []} - {code})
-        if description:
+        parents.setdefault(code, set()).update({standard_icd(parent) for parent in parent_codes or []} - {code})
+        # A rare spelling's name must not become that of a common code.
+        if description and not (is_rare_name and len(spellings[canonical_code(source_code)]) > 1):
             described.setdefault(code, description)
     codes = sorted(types, key=lambda code: (_ORDER.get(code, 0), code))
     texts = tell_apart(

@@ -1,8 +1,13 @@
-"""The steps from a source to the files of a prepared dataset, in order."""
+"""The steps from a source to the files of a prepared dataset, in order.
+
+Each step names the tables that it reads and makes. This module adds the views `known_events` and `code_table`, of the
+files that were written.
+"""
 
 import json
 import os
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from datetime import datetime
@@ -14,18 +19,20 @@ import pyarrow.parquet as pq
 
 from ... import __version__
 from ...errors import InputError
+from ..aggregates import MIN_PATIENTS
 from ..dataset import EVENT_SCHEMA, FORMAT_VERSION, MANIFEST, SPLITS, PreparedDataset, Task
 from ..extract import Extract
-from ..io.database import Database, parquet
+from ..io.database import Database, identifier, parquet
 from ..io.files import table_name, walk
 from ..readers import read_source
 from ..settings import DataSettings
 from . import labels, stays, subjects, timing
 from .audit import account_for_rows
 from .codes import build_codes
-from .leakage import find_leakage
+from .leakage import find_leakage, mark_allowed
 from .recognition import as_stated, recognise
-from .shards import write_events
+from .shards import Written, write_events
+from .thresholds import threshold
 
 # Settings that shape the events, stays and built-in labels, and so cannot be applied to a dataset afterwards.
 _FIXED_SETTINGS = {
@@ -36,6 +43,7 @@ _FIXED_SETTINGS = {
     "end_of_source",
     "split_by_date",
     "keep_source_splits",
+    "ignore",
 }
 
 
@@ -58,13 +66,15 @@ def convert(db: Database, source: Path, folder: Path) -> None:
         billed = "SELECT count(*) FROM source_events WHERE billed AND dropped IS NULL"
         extract.remark("billed codes that may be known too early, as the source has no visits to time them by", billed)
     split_method = subjects.assign_splits(extract)
-    codes = build_codes(db)
+    codes = build_codes(extract)
     written = write_events(extract, codes, folder)
     if not written.files:
         reasons = "".join(f" Dropped from {table}: {n} ({why})." for (table, why), n in sorted(extract.dropped.items()))
         raise InputError(f"{source} holds no events.{reasons}")
 
+    untimed = _untimed(codes, written)
     codes = codes.filter(pa.array(written.code_counts > 0))
+    stored_end = _move_to_stored_clock(db, end_of_source)
     _write_metadata(db, folder, name, codes)
     patients = dict(db.rows("SELECT split, count(*) FROM subjects GROUP BY ALL"))
     audit = {
@@ -75,6 +85,9 @@ def convert(db: Database, source: Path, folder: Path) -> None:
         "codes": len(codes),
         **account_for_rows(extract.rows_read, extract.kept, extract.moved, extract.dropped),
         "not_read": _not_read(source, extract),
+        "columns": extract.columns,
+        "untimed": untimed,
+        "clock": db.clock.describe(),
         "remarks": dict(extract.remarks),
         "stays": _count_stays(db),
         "end_of_source": {"date": str(end_of_source.date()), "set_by_user": settings.end_of_source is not None},
@@ -87,23 +100,27 @@ def convert(db: Database, source: Path, folder: Path) -> None:
         "source_format": source_format,
         "origin": asdict(origin),
         "current_stay_only": False,
-        "end_of_source": end_of_source.isoformat(),
+        "names_min_patients": MIN_PATIENTS,
+        "end_of_source": stored_end.isoformat(),
+        "clock": db.clock.describe(),
         "settings": settings.model_dump(mode="json", include=_FIXED_SETTINGS),
         "event_files": [file.relative_to(folder).as_posix() for file in written.files],
         "tasks": [],
     }
-    _add_tasks(db, folder, manifest, audit, _source_cohorts(extract, end_of_source))
+    _add_tasks(db, folder, manifest, audit, _source_cohorts(extract, stored_end))
 
 
 def extend(db: Database, source: PreparedDataset, folder: Path) -> None:
     """Copy a prepared dataset into `folder` and add the user's tasks. No rule is applied again."""
     asked, defaults = (each.model_dump(mode="json") for each in (db.settings, DataSettings()))
-    for key, used in source.manifest["settings"].items():
+    for key, used in ({"ignore": []} | source.manifest["settings"]).items():
         if asked[key] not in (used, defaults[key]):
             raise InputError(
                 f"{source.path} was prepared with {key} = {used}. To use {asked[key]}, prepare its raw source again."
             )
     manifest = source.manifest | {"origin": asdict(as_stated(source.origin, db.settings))}
+    manifest["format_version"] = FORMAT_VERSION
+    db.clock.resume(manifest)
     db.settings = db.settings.model_copy(update={"minimum_age": source.manifest["settings"]["minimum_age"]})
     for part in ("metadata", "labels"):
         if (source.path / part).is_dir():
@@ -121,9 +138,25 @@ def extend(db: Database, source: PreparedDataset, folder: Path) -> None:
     _add_tasks(db, folder, manifest, source.audit, iter(()))
 
 
+def _move_to_stored_clock(db: Database, end_of_source: datetime) -> datetime:
+    """The rules ran on the local clock. From here on, times are those of the written events, which may be in UTC."""
+    for table in ("stays", "hospital_courses") if db.clock.offset else ():
+        times = [identifier(name) for name, kind in db.columns(f"FROM {table}").items() if kind == "TIMESTAMP"]
+        db.run(f"UPDATE {table} SET {', '.join(f'{time} = {db.clock.stored(time)}' for time in times)}")
+    return db.value("SELECT " + db.clock.stored(f"TIMESTAMP '{end_of_source}'"))
+
+
+def _untimed(codes: pa.Table, written: Written) -> dict[str, int]:
+    """The kept rows that have no time, and so are input at every prediction time, by the first part of their code."""
+    rows: Counter[str] = Counter()
+    for code, count in zip(codes["code"].to_pylist(), written.untimed_counts.tolist(), strict=True):
+        rows[code.partition("//")[0]] += count
+    return {name: count for name, count in rows.most_common() if count}
+
+
 def _source_cohorts(extract: Extract, end_of_source: datetime) -> Iterator[labels.Cohort]:
     for cohort in labels.built_in(extract.db.settings.minimum_age, end_of_source):
-        if cohort.task.name not in extract.tasks:
+        if cohort.task.name not in extract.tasks and cohort.task.name not in extract.skipped_tasks:
             yield cohort
     for task in extract.tasks.values():
         yield labels.from_source(extract.db, task)
@@ -131,7 +164,7 @@ def _source_cohorts(extract: Extract, end_of_source: datetime) -> Iterator[label
 
 def _user_cohorts(db: Database) -> Iterator[labels.Cohort]:
     for name, limit in db.settings.threshold_tasks.items():
-        yield labels.threshold(db, name, limit)
+        yield threshold(db, name, limit)
     for name, file in db.settings.labels.items():
         yield labels.from_file(db, name, file)
 
@@ -156,6 +189,8 @@ def _add_tasks(
     for name, leaks in find_leakage(db, folder, event_files, unchecked, manifest["current_stay_only"]).items():
         audit["tasks"][name].pop("giveaways", None)
         audit["tasks"][name]["leakage"] = leaks
+    for name in every:
+        mark_allowed(audit["tasks"][name]["leakage"], db.settings.allow)
     for name, question in db.settings.questions.items():
         if name in every:
             every[name] = replace(every[name], question=" ".join(question.split()))

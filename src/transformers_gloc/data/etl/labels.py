@@ -1,7 +1,11 @@
-"""Labels: the built-in tasks, threshold tasks, a source's own labels, and label files."""
+"""Labels: the built-in tasks, a source's own labels, and label files.
+
+Reads `stays`, `subjects`, `source_labels` and `known_events`. Makes `given_labels`, `first_events`, `cases` and the
+files of labels.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -12,10 +16,10 @@ import pyarrow.parquet as pq
 from ...errors import InputError
 from ..dataset import SPLITS, Task
 from ..io.columns import Kind
-from ..io.database import Database, listed, quote
+from ..io.database import Database, quote
 from ..io.files import table_name, walk
 from ..io.tables import load
-from ..settings import Threshold
+from ..spelling import COLUMN_NAMES
 from .subjects import refuse_rounded_ids, subject_id
 
 MORTALITY = Task("mortality", "Will this patient die in hospital?", "admission", 24)
@@ -23,7 +27,7 @@ LONG_STAY = Task("long_stay", "Will this hospital stay last 7 days or more?", "a
 READMISSION = Task("readmission", "Will this patient be readmitted within 30 days of discharge?", "discharge", 0)
 
 LABEL_COLUMNS = {
-    "subject_id|patient_id|person_id": Kind.ID,
+    "|".join(COLUMN_NAMES["subject_id"]): Kind.ID,
     "prediction_time": Kind.TIME,
     "boolean_value|label|value": Kind.FLAG,
 }
@@ -45,6 +49,7 @@ class Cohort:
     exclusions: dict[str, str]
     label: str
     requested: bool = False  # By the user, for whom a task with one class is an error.
+    noted: dict[str, str] = field(default_factory=dict)  # Kinds of case that are kept, and counted in the audit.
 
 
 def default_question(name: str) -> str:
@@ -52,7 +57,7 @@ def default_question(name: str) -> str:
     return built_in_questions.get(name, f"Will this patient have {name.replace('_', ' ').replace('-', ' ')}?")
 
 
-def _stay_exclusions(minimum_age: int) -> dict[str, str]:
+def stay_exclusions(minimum_age: int) -> dict[str, str]:
     return {
         "discharge before admission": "reversed",
         "stay begins after the patient's death": "after_death",
@@ -61,65 +66,36 @@ def _stay_exclusions(minimum_age: int) -> dict[str, str]:
 
 
 def built_in(minimum_age: int, end_of_source: datetime) -> list[Cohort]:
-    ended = {**_stay_exclusions(minimum_age), "stay still open": '"end" IS NULL'}
+    ended = {**stay_exclusions(minimum_age), "stay still open": '"end" IS NULL'}
     first_day = "SELECT *, start + INTERVAL 24 HOUR AS prediction_time FROM stays"
     two_days = {
         **ended,
+        "died before the prediction time": "died AND death <= prediction_time",
         "stay under 48 hours": '"end" - start < INTERVAL 48 HOUR',
-        "died before the prediction time": "death <= prediction_time",
     }
+    unknown = {"not known whether the patient left alive": "outcome_unknown AND NOT died"}
+    returned = """coalesce(next_start <= "end" + INTERVAL 30 DAY AND (death < next_opens) IS NOT true, false)"""
+    died_outside = f"""coalesce(death <= "end" + INTERVAL 30 DAY, false) AND NOT {returned}"""
     followed = {
         **ended,
         "died in the stay": "died",
+        **unknown,
         "discharged within 30 days of the source's end": f""""end" + INTERVAL 30 DAY > TIMESTAMP '{end_of_source}'""",
+        "observation ends within 30 days of discharge": f"""followed_until < "end" + INTERVAL 30 DAY AND NOT {returned}
+            AND (CAST(death AS DATE) <= CAST(followed_until AS DATE) + 1) IS NOT true""",
     }
-    returned = """coalesce(next_start <= "end" + INTERVAL 30 DAY AND (death < next_opens) IS NOT true, false)"""
+    at_discharge = 'SELECT *, "end" AS prediction_time FROM stays'
+    noted = {"died within 30 days of discharge and was not readmitted, which counts as no": died_outside}
     return [
-        Cohort(MORTALITY, "stays", first_day, two_days, "died"),
+        Cohort(MORTALITY, "stays", first_day, two_days | unknown, "died"),
         Cohort(LONG_STAY, "stays", first_day, two_days, '"end" - start >= INTERVAL 7 DAY'),
-        Cohort(READMISSION, "stays", 'SELECT *, "end" AS prediction_time FROM stays', followed, returned),
+        Cohort(READMISSION, "stays", at_discharge, followed, returned, noted=noted),
     ]
 
 
-def threshold(db: Database, name: str, limit: Threshold) -> Cohort:
-    """Will the test cross the limit within the horizon? Only stays in which it is measured then can say."""
-    matches = " OR ".join(f"code = {quote(code)} OR starts_with(code, {quote(code + '//')})" for code in limit.codes)
-    codes = db.rows(f"SELECT code, description FROM code_table WHERE {matches} ORDER BY code")
-    if not codes:
-        raise InputError(f"Task {name}: the source has none of the codes {', '.join(limit.codes)}.")
-    values = f"FROM known_events WHERE code IN {listed(code for code, _ in codes)} AND numeric_value IS NOT NULL"
-    units = [unit for (unit,) in db.rows(f"SELECT min(unit) {values} AND unit IS NOT NULL GROUP BY lower(unit)")]
-    accepted = [unit.lower() for unit in limit.units or units[:1]]
-    if units and (not {unit.lower() for unit in units} & set(accepted) or len(units) > 1 and not limit.units):
-        raise InputError(
-            f"Task {name}: the test is recorded in {', '.join(sorted(units))}. "
-            "State it as a threshold task whose `units` lists those that the limit holds in."
-        )
-    values += f" AND (unit IS NULL OR lower(unit) IN {listed(accepted or [''])})"
-    direction, sign, bound = ("low", "<", limit.below) if limit.above is None else ("high", ">", limit.above)
-    crossed = f"numeric_value {sign} CAST({bound} AS FLOAT)"
-    test = limit.test or codes[0][1]
-    question = f"Will this patient's {test} be {direction} in the next {limit.horizon_hours:g} hours?"
-    candidates = f"""
-        WITH asked AS (SELECT *, start + span_of({limit.hours}) AS prediction_time FROM stays), seen AS (
-            SELECT stay, bool_or({crossed}) FILTER (time > prediction_time) AS crosses,
-                   arg_max({crossed}, (time, source_row)) FILTER (time <= prediction_time) AS already
-            FROM asked JOIN ({values}) USING (subject_id)
-            WHERE time BETWEEN opens AND least(prediction_time + span_of({limit.horizon_hours}), until) GROUP BY stay
-        )
-        FROM asked LEFT JOIN seen USING (stay)
-    """
-    exclusions = {
-        **_stay_exclusions(db.settings.minimum_age),
-        "not in hospital at the prediction time": "prediction_time > until",
-        f"last value already {direction}": "already",
-        "not measured within the horizon": "crosses IS NULL",
-    }
-    return Cohort(Task(name, question, "admission", limit.hours), "stays", candidates, exclusions, "crosses", True)
-
-
 def from_source(db: Database, task: Task) -> Cohort:
-    return _given(db, task, f"FROM source_labels WHERE task = {quote(task.name)}", f"The source's task {task.name}")
+    """A task whose labels come with the source. Its user cannot mend them, so those in conflict are left out."""
+    return _given(db, task, f"FROM source_labels WHERE task = {quote(task.name)}")
 
 
 def from_file(db: Database, name: str, file: Path) -> Cohort:
@@ -129,44 +105,44 @@ def from_file(db: Database, name: str, file: Path) -> Cohort:
     refuse_rounded_ids(db, "label_file", "subject_id", str(file))
     rows = """SELECT subject_id AS subject, prediction_time AS time, boolean_value AS value FROM label_file
         WHERE subject_id IS NOT NULL OR prediction_time IS NOT NULL OR boolean_value IS NOT NULL"""
-    task = Task(name, default_question(name))
-    return replace(_given(db, task, rows, str(file)), requested=True)
+    cohort = _given(db, Task(name, default_question(name)), rows, requested=True)
+    for subject, time in db.rows("SELECT subject, time FROM given_labels WHERE in_conflict ORDER BY ALL LIMIT 1"):
+        raise InputError(f"{file} labels patient {subject} at {time} both true and false.")
+    return cohort
 
 
-def _given(db: Database, task: Task, rows: str, origin: str) -> Cohort:
+def _given(db: Database, task: Task, rows: str, requested: bool = False) -> Cohort:
     """Labels that come ready-made, as `rows` of subject, time and value."""
     db.run(f"""
         CREATE OR REPLACE TABLE given_labels AS
-        SELECT subject, {subject_id("subject")} AS subject_id, time AS prediction_time, value FROM ({rows});
+        SELECT *, subject IS NOT NULL AND time IS NOT NULL AND bool_or(value) OVER same <> bool_and(value) OVER same
+                   AS in_conflict, row_number() OVER (same ORDER BY value) > 1 AS repeated
+        FROM (SELECT *, {subject_id("subject")} AS subject_id, {db.clock.stored("time")} AS prediction_time
+              FROM ({rows}))
+        WINDOW same AS (PARTITION BY subject_id, prediction_time);
         CREATE TABLE IF NOT EXISTS first_events AS
         SELECT subject_id, min(time) AS first_time FROM known_events GROUP BY ALL
     """)
-    for subject, time in db.rows("""
-        SELECT min(subject), prediction_time FROM given_labels WHERE subject IS NOT NULL AND prediction_time IS NOT NULL
-        GROUP BY subject_id, prediction_time HAVING count(DISTINCT value) > 1 ORDER BY ALL LIMIT 1
-    """):
-        raise InputError(f"{origin} labels patient {subject} at {time} both true and false.")
-    candidates = """
-        SELECT *, first_events.subject_id IS NULL AS unknown,
-               row_number() OVER (PARTITION BY subject_id, prediction_time ORDER BY value) > 1 AS repeated
-        FROM given_labels LEFT JOIN first_events USING (subject_id)
-    """
+    candidates = """SELECT *, first_events.subject_id IS NULL AS unknown
+        FROM given_labels LEFT JOIN first_events USING (subject_id)"""
     exclusions = {
         "patient not in the source": "unknown",
         "no prediction time": "prediction_time IS NULL",
         "no label": "value IS NULL",
+        "listed as both true and false": "in_conflict",
         "listed twice": "repeated",
         "no event by the prediction time": "(first_time <= prediction_time) IS NOT true",
     }
-    return Cohort(task, "labels", candidates, exclusions, "value")
+    return Cohort(task, "labels", candidates, exclusions, "value", requested)
 
 
 def write_labels(db: Database, cohort: Cohort, folder: Path) -> dict[str, Any]:
     """Write `labels/<task>.parquet` and return the task's audit. That has `skipped` if there are not two classes."""
     reasons = " ".join(f"WHEN {condition} THEN {quote(reason)}" for reason, condition in cohort.exclusions.items())
+    notes = "".join(f", {condition} AS noted_{number}" for number, condition in enumerate(cohort.noted.values()))
     db.run(f"""
         CREATE OR REPLACE TABLE cases AS
-        SELECT subject_id, prediction_time, {cohort.label} AS boolean_value, CASE {reasons} END AS excluded
+        SELECT subject_id, prediction_time, {cohort.label} AS boolean_value, CASE {reasons} END AS excluded {notes}
         FROM ({cohort.candidates})
     """)
     counts = dict(db.rows("SELECT excluded, count(*) FROM cases GROUP BY ALL"))
@@ -185,6 +161,9 @@ def write_labels(db: Database, cohort: Cohort, folder: Path) -> dict[str, Any]:
         "positives": positives,
         "splits": _prevalence(by_split),
     }
+    for number, what in enumerate(cohort.noted):
+        if cases := db.value(f"SELECT count(*) FROM cases WHERE excluded IS NULL AND noted_{number}"):
+            audit.setdefault("noted", {})[what] = cases
     if positives in (0, total):
         audit["skipped"] = f"all {total} labels are {str(bool(positives)).lower()}" if total else "no cases"
         if cohort.requested:

@@ -1,6 +1,7 @@
 """The check for label leakage that no rule foresaw: one input code, or one value of it, that nearly decides a label.
 
-Reads the files of labels and events, and the views `code_table` and `stays`. Makes `sampled_cases` and `case_inputs`.
+Reads the files of labels and events, and the views `code_table` and `stays`. Makes `sampled_cases`, `class_sizes` and
+`case_inputs`.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -9,9 +10,8 @@ from typing import Any
 
 from ...errors import InputError
 from ..dataset import PreparedDataset
-from ..extract import DEATH, DISCHARGE
+from ..extract import DEATH, DISCHARGE, is_listed
 from ..io.database import Database, parquet, quote
-from .codes import is_listed
 
 _MIN_PATIENTS = 10
 _SAMPLED_PATIENTS = 4000  # Of each class. Shares are then exact to about a point, whatever the size of the source.
@@ -74,7 +74,8 @@ def find_leakage(
         for number, code, description, finding, positives, negatives in db.rows(f"""
             SELECT task, code, description, finding, positives, negatives
             FROM (({_CATEGORIES}) UNION ALL ({_THRESHOLDS})) JOIN code_table USING (code)
-            ORDER BY task, abs(positives - negatives) DESC, code, finding <> 'is present', positives DESC, finding
+            ORDER BY task, round(abs(positives - negatives), 6) DESC, code, finding <> 'is present', positives DESC,
+                finding
         """):
             shares = {"share_of_positives": round(positives, 4), "share_of_negatives": round(negatives, 4)}
             leak = {"code": code, "description": description, "finding": finding, **shares}
@@ -126,8 +127,8 @@ def _collect_inputs(db: Database, event_files: Sequence[Path]) -> None:
         """)
 
 
-# A code, a text or one of a few numbers leaks if it alone has a balanced accuracy of 0.9, or if it marks a quarter of
-# the rarer class and hardly any other case: at least 95% of the cases that have it are in that class.
+# A code, its absence, a text or one of a few numbers leaks if it alone has a balanced accuracy of 0.9, or if it marks a
+# quarter of the rarer class and hardly any other case: at least 95% of the cases that have it are in that class.
 _CATEGORIES = f"""
     WITH findings AS (
         SELECT task, label, code, 'is present' AS finding FROM case_inputs
@@ -137,13 +138,16 @@ _CATEGORIES = f"""
         WHERE number IS NOT NULL
     ), counted AS (
         SELECT task, code, finding, count(*) FILTER (label) AS yes, count(*) FILTER (NOT label) AS no
-        FROM findings GROUP BY ALL HAVING count(*) >= {_MIN_PATIENTS}
+        FROM findings GROUP BY ALL
+    ), with_absences AS (
+        FROM counted UNION ALL SELECT task, code, 'is missing', all_yes - yes, all_no - no
+        FROM counted JOIN class_sizes USING (task) WHERE finding = 'is present'
     )
     SELECT task, code, finding, yes / all_yes AS positives, no / all_no AS negatives
-    FROM counted JOIN class_sizes USING (task)
-    WHERE abs(positives - negatives) >= 0.8
+    FROM with_absences JOIN class_sizes USING (task)
+    WHERE yes + no >= {_MIN_PATIENTS} AND (abs(positives - negatives) >= 0.8
         OR odds <= 1 AND positives >= 0.25 AND positives * odds >= 19 * negatives
-        OR odds >= 1 AND negatives >= 0.25 AND negatives >= 19 * positives * odds
+        OR odds >= 1 AND negatives >= 0.25 AND negatives >= 19 * positives * odds)
 """
 # A number leaks if one threshold has a balanced accuracy of 0.95 among the cases that have it, and those are a quarter
 # of each class. The bar is higher because the best of many thresholds is taken.

@@ -1,4 +1,7 @@
-"""Recognising a source's origin. Only its content can make it open; a name or a hint can only make it stricter."""
+"""Recognising a source's origin. Only its content can make it open; a name or a hint can only make it stricter.
+
+Reads `activity`, `spelled_subjects`, `source_splits` and, of PhysioNet 2012, `record_files`. Makes no table.
+"""
 
 import json
 from dataclasses import replace
@@ -24,6 +27,8 @@ _OMOP_DEMO_PATIENTS = "b56db58e53b5ac0bb0fd2a2c8f7f97501596cf5af0d3df6512a11c50f
 
 def recognise(source: Path, source_format: str, name: str, extract: Extract) -> Origin:
     """The origin of a source whose patients have been identified."""
+    if extract.origin is not None:
+        return extract.origin
     if _is_simulation(source, extract):
         return provenance.SIMULATOR
     if source_format == "physionet2012":
@@ -33,6 +38,8 @@ def recognise(source: Path, source_format: str, name: str, extract: Extract) -> 
     names = f"{name} {source.name}".lower()
     if source_format == "ehrshot" or "ehrshot" in names:
         return provenance.EHRSHOT
+    if "eicu" in names:
+        return provenance.EICU
     # MIMIC moves every patient's dates into the 22nd century, and its conversions keep them there.
     last_seen = "SELECT max(time) AS time FROM activity GROUP BY subject"
     is_shifted = extract.db.value(f"SELECT year(median(time)) BETWEEN 2100 AND 2214 FROM ({last_seen})")

@@ -1,4 +1,8 @@
-"""Writing the events. They are dealt into shards on disk, then sorted shard by shard, so memory stays bounded."""
+"""Writing the events. They are dealt into shards on disk, then sorted shard by shard, so memory stays bounded.
+
+Reads the query `timing.known_events`, `activity`, `spelled_subjects` and `subjects`. Makes `placed_subjects`, and takes
+patients with no event left out of `subjects`.
+"""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -7,17 +11,22 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ..dataset import EVENT_SCHEMA
 from ..extract import Extract
 from ..io.pipelining import one_ahead
+from ..spelling import parse_result
 from .timing import RULES, known_events
 
 _GROUP_ROWS = 1 << 17
 _DEAL_ROWS = 1 << 19
 _SHARD_ROWS = 1 << 20
-_DROPS = [number for number, rule in enumerate(RULES, 1) if rule.known is None]
+# What becomes of a row: nothing, one of the timing rules, or being dropped as a repeat.
+_OUTCOMES = ["", *(rule.name for rule in RULES), "exact repeat of another row"]
+_REPEAT = len(_OUTCOMES) - 1
+_DROPS = [*(number for number, rule in enumerate(RULES, 1) if rule.known is None), _REPEAT]
 
 
 @dataclass
@@ -25,6 +34,7 @@ class Written:
     """What went into the files."""
 
     code_counts: np.ndarray
+    untimed_counts: np.ndarray
     files: list[Path] = field(default_factory=list)
 
 
@@ -45,11 +55,17 @@ def write_events(extract: Extract, codes: pa.Table, folder: Path) -> Written:
     """)
     subject_ids = subjects["subject_id"].to_numpy()
     names = {"code": codes["code"].combine_chunks(), "source_table": pa.array(extract.tables)}
-    written, dealt = Written(np.zeros(len(codes), np.int64)), db.scratch / "dealt.arrow"
-    pieces = _deal(extract, subjects["shard"].to_numpy(), dealt, written)
+    written, dealt = Written(*np.zeros((2, len(codes)), np.int64)), db.scratch / "dealt.arrow"
+    pieces = _deal(extract, subjects["shard"].to_numpy(), dealt)
     recorded = np.zeros(len(subjects), bool)
     with closing(one_ahead(_sorted_shards(dealt, pieces))) as shards:
-        for shard in shards:
+        for shard, outcomes in shards:
+            _enter_in_audit(outcomes, extract)
+            if not len(shard):
+                continue
+            numbers = shard["code_number"]
+            written.code_counts += np.bincount(numbers.to_numpy(), minlength=len(codes))
+            written.untimed_counts += np.bincount(numbers.filter(shard["time"].is_null()), minlength=len(codes))
             positions = shard["position"].to_numpy()
             recorded[positions] = True
             split = subjects["split"][positions[0]].as_py()
@@ -57,8 +73,9 @@ def write_events(extract: Extract, codes: pa.Table, folder: Path) -> Written:
             written.files.append(folder / "data" / split / f"{number}.parquet")
             columns = {
                 "subject_id": subject_ids[positions],
-                "code": names["code"].take(shard["code_number"]),
+                "code": names["code"].take(numbers),
                 "source_table": names["source_table"].take(shard["source_table"]),
+                **_with_bounds(shard),
             }
             arrays = [columns[name] if name in columns else shard[name] for name in EVENT_SCHEMA.names]
             _write(pa.table(arrays, names=EVENT_SCHEMA.names).cast(EVENT_SCHEMA), positions, written.files[-1])
@@ -68,7 +85,7 @@ def write_events(extract: Extract, codes: pa.Table, folder: Path) -> Written:
     return written
 
 
-def _deal(extract: Extract, shard_of: np.ndarray, file: Path, written: Written) -> list[list[int]]:
+def _deal(extract: Extract, shard_of: np.ndarray, file: Path) -> list[list[int]]:
     """Write the known events to `file` in batches that each belong to one shard, and return each shard's batches."""
     db, query = extract.db, known_events(extract.db)
     # The events must stream past the small tables. Left to itself, DuckDB may guess them to be the smaller side.
@@ -77,7 +94,6 @@ def _deal(extract: Extract, shard_of: np.ndarray, file: Path, written: Written) 
     pieces: list[list[int]] = [[] for _ in range(shard_of.max(initial=0) + 1)]
     with closing(one_ahead(iter(reader))) as batches, pa.ipc.new_file(file, reader.schema) as writer:
         for batch in batches:
-            batch = _count(batch, extract, written)
             shards = shard_of[batch["position"].to_numpy()]
             batch, sizes = batch.take(np.argsort(shards, kind="stable")), np.bincount(shards)
             for shard, stop in zip(np.flatnonzero(sizes), np.cumsum(sizes[sizes > 0]), strict=True):
@@ -87,36 +103,24 @@ def _deal(extract: Extract, shard_of: np.ndarray, file: Path, written: Written) 
     return pieces
 
 
-def _count(batch: pa.RecordBatch, extract: Extract, written: Written) -> pa.RecordBatch:
-    """Enter `batch` in the audit, and return the rows that no rule drops."""
-    rules = batch["rule"].to_numpy()
-    counted = batch["counted"].to_numpy(zero_copy_only=False)
-    width = len(RULES) + 1
-    outcomes = np.bincount((batch["source_table"].to_numpy().astype(np.int64) * width + rules)[counted])
-    for outcome in np.flatnonzero(outcomes).tolist():
-        table, rule, rows = extract.tables[outcome // width], outcome % width, int(outcomes[outcome])
-        if rule in _DROPS:
-            extract.dropped[table, RULES[rule - 1].name] += rows
-            continue
-        extract.kept[table] += rows
-        if rule:
-            extract.moved[table, RULES[rule - 1].name] += rows
-    dropped = np.isin(rules, _DROPS)
-    batch = batch.filter(pa.array(~dropped)) if dropped.any() else batch
-    written.code_counts += np.bincount(batch["code_number"].to_numpy(), minlength=len(written.code_counts))
-    return batch
-
-
-def _sorted_shards(file: Path, pieces: list[list[int]]) -> Iterator[pa.Table]:
+def _sorted_shards(file: Path, pieces: list[list[int]]) -> Iterator[tuple[pa.Table, np.ndarray]]:
+    """Each shard's kept rows in order, with the number of source rows by table and outcome."""
     with pa.OSFile(str(file)) as stream:
         reader = pa.ipc.open_file(stream)
         for numbers in filter(None, pieces):
             shard = pa.Table.from_batches([reader.get_batch(number) for number in numbers])
-            yield shard.drop_columns(["rule", "counted"]).take(_order(shard))
+            order, keys = _order(shard)
+            outcome = shard["rule"].to_numpy().copy()
+            repeats = order[_repeats(keys, shard["fingerprint"].to_numpy()[order])]
+            outcome[repeats[~np.isin(outcome[repeats], _DROPS)]] = _REPEAT
+            by_table = shard["source_table"].to_numpy().astype(np.int64) * len(_OUTCOMES) + outcome
+            kept = order[~np.isin(np.arange(len(_OUTCOMES)), _DROPS)[outcome[order]]]
+            rows = shard.drop_columns(["rule", "counted", "fingerprint"]).take(kept)
+            yield rows, np.bincount(by_table[shard["counted"].to_numpy()])
 
 
-def _order(shard: pa.Table) -> np.ndarray:
-    """The rows by patient, time (static rows first), code and place in the source."""
+def _order(shard: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+    """The rows by patient, time (static rows first), code and place in the source, and a key of the first three."""
     position, code, table, row = (
         shard[name].to_numpy().astype(np.int64) for name in ("position", "code_number", "source_table", "source_row")
     )
@@ -125,7 +129,42 @@ def _order(shard: pa.Table) -> np.ndarray:
     _, moment = np.unique(time, return_inverse=True)
     order = np.argsort(table << 48 | row, kind="stable")
     key = ((position - position.min()) * (moment.max() + 1) + moment) * (code.max() + 1) + code
-    return order[np.argsort(key[order], kind="stable")]
+    order = order[np.argsort(key[order], kind="stable")]
+    return order, key[order]
+
+
+def _repeats(keys: np.ndarray, fingerprints: np.ndarray) -> np.ndarray:
+    """The places of rows that equal an earlier one in both. `keys` is sorted, so only neighbours need be compared."""
+    same = keys[1:] == keys[:-1]
+    rows = np.flatnonzero(np.append(same, False) | np.append(False, same))
+    rows = rows[np.lexsort((fingerprints[rows], keys[rows]))]
+    return rows[1:][(keys[rows[1:]] == keys[rows[:-1]]) & (fingerprints[rows[1:]] == fingerprints[rows[:-1]])]
+
+
+def _enter_in_audit(counts: np.ndarray, extract: Extract) -> None:
+    for index in np.flatnonzero(counts).tolist():
+        position, outcome = divmod(index, len(_OUTCOMES))
+        table, rows = extract.tables[position], int(counts[index])
+        if outcome in _DROPS:
+            extract.dropped[table, _OUTCOMES[outcome]] += rows
+            continue
+        extract.kept[table] += rows
+        if outcome:
+            extract.moved[table, _OUTCOMES[outcome]] += rows
+
+
+def _with_bounds(shard: pa.Table) -> dict[str, pa.ChunkedArray]:
+    """The results, where one such as `less than 10` has its bound as its number and `<10` as its text."""
+    parsed = ((text, parse_result(text)) for text in pc.unique(shard["text_value"]).drop_null().to_pylist())
+    if not (censored := {text: found for text, found in parsed if found and found[1]}):
+        return {}
+    index = pc.index_in(shard["text_value"], pa.array(list(censored), shard["text_value"].type))
+    bounds = pa.array([bound if abs(bound) < 3e38 else None for bound, _ in censored.values()], pa.float32())
+    texts = pa.array([f"{sign}{bound:.12g}" for bound, sign in censored.values()], shard["text_value"].type)
+    return {
+        "numeric_value": pc.coalesce(shard["numeric_value"], bounds.take(index)),
+        "text_value": pc.coalesce(texts.take(index), shard["text_value"]),
+    }
 
 
 def _write(events: pa.Table, positions: np.ndarray, path: Path) -> None:

@@ -1,14 +1,18 @@
-"""From visits to stays: pairing admissions with discharges, merging, deaths, and the end of the source."""
+"""From visits to stays: pairing admissions with discharges, merging visits, and ending a stay at death.
 
-from datetime import datetime, time, timedelta
+Reads `source_events`, `source_visits`, `spelled_subjects`, `activity` and `follow_up`. Makes `milestones`,
+`paired_visits`, `visits`, `visit_stays` and `stays`.
+"""
+
+from datetime import datetime, time
 
 from ..extract import ADMISSION, BIRTH, DEATH, DISCHARGE, FEMALE, MALE, Extract
 from ..io.database import Database, listed
+from .follow_up import find_end_of_source, join_observation_periods
 
 # Events of which a patient or a stay has exactly one. They are taken out of the stream and written anew.
 MILESTONES = (BIRTH, DEATH, FEMALE, MALE, ADMISSION, DISCHARGE)
 DATE_ONLY = "date with no time, to the end of that day"
-_YEAR = timedelta(days=365)
 
 
 def collect_milestones(extract: Extract) -> None:
@@ -18,6 +22,7 @@ def collect_milestones(extract: Extract) -> None:
         CREATE TABLE milestones AS
         WITH listed AS (
             SELECT subject_id, code, if(code LIKE 'GENDER%', NULL, time) AS time, plain_id(visit) AS visit, died,
+                   survived,
                    day_only OR code = '{DEATH}' AND is_midnight(time) AS day_only, derived, source_table, source_row,
                    split_part(code, '//', 1) AS topic
             FROM source_events JOIN spelled_subjects USING (subject)
@@ -55,8 +60,8 @@ def _pair_admissions(db: Database) -> None:
             FROM milestones WHERE code IN ('{ADMISSION}', '{DISCHARGE}') AND dropped IS NULL
         ), distinct_marks AS (
             SELECT subject_id, pair, time, opens, min(visit) AS visit, bool_or(day_only) AS day_only,
-                   bool_or(died) AS died, min(source_table) AS source_table, min(source_row) AS source_row,
-                   list(source_row) AS source_rows
+                   bool_or(died) AS died, bool_or(survived) AS survived, min(source_table) AS source_table,
+                   min(source_row) AS source_row, list(source_row) AS source_rows
             FROM marks GROUP BY ALL
         ), ordered AS (
             -- The one admission and the one discharge of a visit id belong together even in the wrong order.
@@ -68,7 +73,8 @@ def _pair_admissions(db: Database) -> None:
                       + if(opens, 0, 1) AS depth
             FROM ordered
         )
-        SELECT *, lead({{'time': time, 'day_only': day_only, 'died': died, 'source_rows': source_rows}})
+        SELECT *, lead({{'time': time, 'day_only': day_only, 'died': died, 'survived': survived,
+                        'source_rows': source_rows}})
             OVER (PARTITION BY subject_id, pair, depth ORDER BY moment, NOT opens, time) AS closing
         FROM nested QUALIFY opens;
 
@@ -78,40 +84,11 @@ def _pair_admissions(db: Database) -> None:
     """)
 
 
-def find_end_of_source(extract: Extract) -> datetime:
-    """The last moment with activity, passing over stray dates: those of a few patients, long after all the others."""
-    db = extract.db
-    patients = db.value("SELECT count(DISTINCT subject_id) FROM spelled_subjects")
-    # Among few patients, years without an event are ordinary.
-    gap, few = (_YEAR if patients >= 100 else 10 * _YEAR), max(1, patients // 100)
-    days = db.rows(f"""
-        WITH moments AS (
-            SELECT subject_id, time FROM activity JOIN spelled_subjects USING (subject)
-            ANTI JOIN (FROM milestones WHERE code IN ('{BIRTH}', '{DEATH}', '{DISCHARGE}')) USING (subject_id, time)
-            WHERE time IS NOT NULL
-            UNION ALL SELECT subject_id, start FROM visits
-        )
-        SELECT max(time), list(DISTINCT subject_id)[:{few + 1}] FROM moments
-        GROUP BY CAST(time AS DATE) ORDER BY 1 DESC
-    """)
-    if not days:
-        return db.value("SELECT max(time) FROM activity") or datetime(1970, 1, 1)
-    end, later = days[0][0], set()
-    for (moment, subjects), (before, _) in zip(days, days[1:], strict=False):
-        later.update(subjects)
-        if len(later) > few or len(later) == patients:
-            break
-        if moment - before > gap:
-            end = before
-    last_discharge = db.value(f"""SELECT max("end") FROM visits WHERE "end" - INTERVAL 365 DAY <= '{end}'""")
-    return max(end, last_discharge or end)
-
-
 def build_stays(extract: Extract) -> datetime:
     """Create `visits`, `stays` and `visit_stays`, and return the end of the source."""
     db, settings = extract.db, extract.db.settings
     _time_visits(db)
-    last = extract.end_of_source or find_end_of_source(extract)
+    last = extract.end_of_source or find_end_of_source(db)
     if extract.end_of_source is None:
         last = datetime.combine(last, time(23, 59, 59))
     # Exports write an end such as 2099-12-31 for a patient who is still in hospital.
@@ -123,8 +100,22 @@ def build_stays(extract: Extract) -> datetime:
     if settings.end_of_source is not None:
         last = datetime.combine(settings.end_of_source, time(23, 59, 59))
     _merge_visits(db, settings.merge_gap_hours)
-    _describe_stays(db, last)
+    _unmask_ages(extract)
+    join_observation_periods(extract, last)
+    _describe_stays(extract, last)
+    extract.remark(
+        "stays that were ended at a death before their discharge", 'SELECT count(*) FROM stays WHERE "end" < left_at'
+    )
     return last
+
+
+def _unmask_ages(extract: Extract) -> None:
+    """MIMIC-III moves the birth of a patient over 89 to 300 years before the first visit. Their median age is 91.4."""
+    masked = f"""code = '{BIRTH}' AND dropped IS NULL AND (
+        SELECT year(min(start)) FROM visits WHERE visits.subject_id = milestones.subject_id
+    ) - year(time) BETWEEN 295 AND 340"""
+    extract.remark("ages of about 300, read as about 91", f"SELECT count(*) FROM milestones WHERE {masked}")
+    extract.db.run(f"UPDATE milestones SET time = time + to_days({round(208.6 * 365.25)}) WHERE {masked}")
 
 
 def _time_visits(db: Database) -> None:
@@ -137,19 +128,24 @@ def _time_visits(db: Database) -> None:
             FROM source_visits
         ), stamped AS (
             SELECT subject_id, plain_id(visit) AS visit, start, "end", inpatient, inpatient_if_long, died,
+                   survived, outcome_unknown,
                    start_day_only OR is_midnight(start) AND dated_starts AND (dated_ends OR many) AS start_day_only,
                    end_day_only OR is_midnight("end") AND dated_ends AND (dated_starts OR many) AS end_day_only,
                    source_table, source_row
             FROM source_visits JOIN spelled_subjects USING (subject), habits
             UNION ALL
-            SELECT subject_id, visit, time, closing.time, true, false, coalesce(closing.died, false), day_only,
-                   closing.day_only, source_table, source_row
+            SELECT subject_id, visit, time, closing.time, true, false, coalesce(closing.died, false),
+                   coalesce(closing.survived, false), false, day_only, closing.day_only, source_table, source_row
             FROM paired_visits
         ), timed AS (
             SELECT *, if(end_day_only, day_end("end"), "end") AS known_end FROM stamped
+            -- A visit that is listed twice is one visit.
+            QUALIFY row_number() OVER (PARTITION BY subject_id, visit, start, "end", inpatient, inpatient_if_long,
+                                       died, survived ORDER BY source_table, source_row) = 1
         ), checked AS (
             SELECT subject_id, visit, start AS opens, coalesce(known_end < start, false) AS reversed,
-                   if(reversed, NULL, known_end) AS "end", inpatient, inpatient_if_long, died, source_table, source_row,
+                   if(reversed, NULL, known_end) AS "end", inpatient, inpatient_if_long, died, survived,
+                   outcome_unknown, source_table, source_row,
                    least(if(start_day_only, day_end(start), start), if(reversed, NULL, known_end)) AS start
             FROM timed
         )
@@ -173,13 +169,18 @@ def _merge_visits(db: Database, gap_hours: float) -> None:
     """)
 
 
-def _describe_stays(db: Database, end_of_source: datetime) -> None:
-    db.run(f"""
+def _describe_stays(extract: Extract, end_of_source: datetime) -> None:
+    """Create `stays`. `opens` is the earliest moment of admission, and `start` the one at which it is surely known."""
+    source_end = f"TIMESTAMP '{end_of_source}'"
+    open_until = f"if(start > {source_end}, last_seen, {source_end})" if extract.dated else "last_seen"
+    extract.db.run(f"""
         CREATE TABLE stays AS
         WITH merged AS (
             SELECT stay, subject_id, min(start) AS start, min(opens) AS opens, count(*) AS visits,
-                   CASE WHEN count("end") = count(*) THEN max("end") END AS "end",
+                   CASE WHEN count("end") = count(*) THEN max("end") END AS left_at,
                    bool_or(reversed) AS reversed, bool_or(died) AS flagged,
+                   arg_max(survived, ("end", survived)) AS survived,
+                   arg_max(outcome_unknown, ("end", NOT outcome_unknown)) AS outcome_unknown,
                    arg_min(source_table, visit_number) AS source_table, arg_min(source_row, visit_number) AS first_row,
                    arg_max(source_row, ("end", visit_number)) AS last_row
             FROM visits JOIN visit_stays USING (visit_number) GROUP BY stay, subject_id
@@ -192,15 +193,29 @@ def _describe_stays(db: Database, end_of_source: datetime) -> None:
             SELECT subject_id, max(time) AS last_seen FROM activity JOIN spelled_subjects USING (subject) GROUP BY ALL
         ), judged AS (
             SELECT *, lead(start) OVER later AS next_start, lead(opens) OVER later AS next_opens,
-                   coalesce(recorded_death, min("end") FILTER (flagged) OVER (PARTITION BY subject_id)) AS death,
-                   flagged OR coalesce(recorded_death >= opens AND death_from <= "end", false) AS died
+                   coalesce(recorded_death, min(left_at) FILTER (flagged) OVER (PARTITION BY subject_id)) AS death,
+                   -- A death with only the date of discharge was in hospital, unless the patient is said to have left.
+                   flagged OR coalesce(recorded_death >= opens AND death_from <= left_at AND NOT (
+                       survived AND death_from < recorded_death AND left_at <= recorded_death), false) AS died,
+                   if(recorded_death >= opens AND recorded_death < left_at, greatest(start, recorded_death), left_at)
+                       AS "end"
             FROM merged LEFT JOIN lives USING (subject_id) LEFT JOIN last_seen USING (subject_id)
             WINDOW later AS (PARTITION BY subject_id ORDER BY stay)
+        ), returns AS (
+            SELECT stay, min(v.start) AS next_seen FROM merged s JOIN visits v USING (subject_id)
+            WHERE left_at IS NULL AND v.opens >= s.start + INTERVAL 30 DAY GROUP BY stay
+        ), followed AS (
+            -- A discharge in none of its patient's periods of observation has no follow-up.
+            SELECT stay, coalesce(max(observed_until) FILTER (observed_from <= left_at), min(left_at)) AS followed_until
+            FROM merged JOIN follow_up USING (subject_id) GROUP BY stay
         )
         SELECT *, coalesce(death < opens, false) AS after_death,
                -- The last moment at which the patient is known to be alive and in hospital.
-               least(death - INTERVAL 1 MICROSECOND, CASE WHEN reversed THEN start ELSE coalesce("end",
-                   least(next_start - INTERVAL 1 MICROSECOND,
-                         if(start > '{end_of_source}', last_seen, TIMESTAMP '{end_of_source}'))) END) AS until
-        FROM judged
+               least(death - INTERVAL 1 MICROSECOND, CASE WHEN reversed THEN start
+                   ELSE coalesce("end", least(next_start - INTERVAL 1 MICROSECOND, {open_until})) END) AS until,
+               -- When its diagnoses were surely known. With no recorded end that is at a visit a month or more later,
+               -- or, in a source that records no ends at all, at the source's own end.
+               coalesce("end", next_seen, CASE WHEN {extract.dated} AND count("end") OVER () = 0
+                   AND start + INTERVAL 30 DAY <= {source_end} THEN {source_end} END) AS coded_at
+        FROM judged LEFT JOIN returns USING (stay) LEFT JOIN followed USING (stay)
     """)

@@ -1,4 +1,8 @@
-"""Patients: their ids, and the split that each belongs to."""
+"""Patients: their ids, and the split that each belongs to.
+
+Reads `source_events`, `source_visits`, `source_patients`, `source_splits` and `stays`. Makes `activity`,
+`spelled_subjects`, `given_splits` and `subjects`.
+"""
 
 from ...errors import InputError
 from ..extract import Extract
@@ -22,14 +26,18 @@ def refuse_rounded_ids(db: Database, table: str, column: str, origin: str) -> No
 
 
 def identify(db: Database) -> None:
-    """Create `activity`, each patient's last time in every month, and `spelled_subjects`, which maps ids to ours."""
+    """Create `activity`, each patient's last time in every month, and `spelled_subjects`, which maps ids to ours.
+
+    A subject is one record. Its `patient_id` is its `subject_id`, unless the source gives a patient several records.
+    """
     db.run(f"""
         CREATE TABLE activity AS
         SELECT subject, max(time) AS time, count(*) AS row_count FROM source_events WHERE dropped IS NULL
         GROUP BY subject, epoch_us(time) // (30 * 86400000000);
         CREATE TABLE spelled_subjects AS
-        SELECT subject, {subject_id("subject")} AS subject_id
+        SELECT subject, {subject_id("subject")} AS subject_id, {subject_id("coalesce(patient, subject)")} AS patient_id
         FROM (SELECT subject FROM activity UNION SELECT subject FROM source_visits)
+        LEFT JOIN (SELECT subject, min(patient) AS patient FROM source_patients GROUP BY subject) USING (subject)
     """)
     refuse_rounded_ids(db, "spelled_subjects", "subject", "The source")
 
@@ -39,16 +47,18 @@ def assign_splits(extract: Extract) -> str:
     db, settings = extract.db, extract.db.settings
     db.run(f"""
         CREATE TABLE given_splits AS
-        SELECT {subject_id("subject")} AS subject_id, min(subject) AS subject, list(DISTINCT CASE
+        SELECT coalesce(patient_id, named) AS patient_id, min(subject) AS subject, list(DISTINCT CASE
             WHEN lower(split) IN ('train', 'training') THEN 'train'
             WHEN lower(split) IN ('tuning', 'val', 'valid', 'validation', 'dev') THEN 'tuning'
             WHEN lower(split) IN ('held_out', 'test') THEN 'held_out' ELSE split END) AS splits
-        FROM source_splits WHERE subject IS NOT NULL AND split IS NOT NULL GROUP BY ALL
+        FROM (SELECT *, {subject_id("subject")} AS named FROM source_splits)
+        LEFT JOIN (SELECT DISTINCT subject_id AS named, patient_id FROM spelled_subjects) USING (named)
+        WHERE subject IS NOT NULL AND split IS NOT NULL GROUP BY ALL
     """)
     for subject, splits in db.rows("SELECT subject, splits FROM given_splits WHERE len(splits) > 1 ORDER BY 1 LIMIT 1"):
         raise InputError(f"The source puts patient {subject} in two splits: {' and '.join(sorted(splits))}.")
     given = {split for (split,) in db.rows("SELECT DISTINCT splits[1] FROM given_splits")}
-    draw = f"md5_number_lower('{settings.seed}:' || subject_id) / 2 ** 64"
+    draw = f"md5_number_lower('{settings.seed}:' || patient_id) / 2 ** 64"
 
     def shares(fraction: str) -> str:
         return f"CASE WHEN {fraction} < 0.7 THEN 'train' WHEN {fraction} < 0.8 THEN 'tuning' ELSE 'held_out' END"
@@ -64,7 +74,7 @@ def assign_splits(extract: Extract) -> str:
             ELSE 'held_out' END"""
         extract.remark(
             "patients whom the source's splits do not list",
-            "SELECT count(DISTINCT subject_id) FROM spelled_subjects ANTI JOIN given_splits USING (subject_id)",
+            "SELECT count(DISTINCT patient_id) FROM spelled_subjects ANTI JOIN given_splits USING (patient_id)",
         )
         extract.remark(
             "patients in further splits of the source, held out",
@@ -74,12 +84,13 @@ def assign_splits(extract: Extract) -> str:
         method, split = f"by a hash of the patient, seed {settings.seed}", shares(draw)
     db.run(f"""
         CREATE TABLE subjects AS
-        WITH first_stays AS (
-            SELECT subject_id, (rank() OVER (ORDER BY min(start)) - 1) / count(*) OVER () AS earlier
-            FROM stays GROUP BY subject_id
+        WITH records AS (SELECT subject_id, min(patient_id) AS patient_id FROM spelled_subjects GROUP BY ALL),
+        first_stays AS (
+            SELECT patient_id, (rank() OVER (ORDER BY min(start)) - 1) / count(*) OVER () AS earlier
+            FROM stays JOIN records USING (subject_id) GROUP BY patient_id
         ), assigned AS (
-            SELECT subject_id, {split} AS split FROM (SELECT DISTINCT subject_id FROM spelled_subjects)
-            LEFT JOIN given_splits USING (subject_id) LEFT JOIN first_stays USING (subject_id)
+            SELECT subject_id, {split} AS split FROM records
+            LEFT JOIN given_splits USING (patient_id) LEFT JOIN first_stays USING (patient_id)
         )
         SELECT *, CAST(row_number() OVER (ORDER BY split <> 'train', split <> 'tuning', subject_id) - 1 AS INTEGER)
             AS position

@@ -9,7 +9,6 @@ from ..extract import Extract
 from ..io.columns import Kind
 from ..io.database import quote
 from ..io.files import find_tables, table_name, walk
-from . import omop_vocabulary
 from .event_stream import COLUMNS, read_events
 
 LAYOUT = "data/ehrshot.csv, and usually splits/ and benchmark/"
@@ -35,6 +34,16 @@ _QUESTIONS = {
 }
 
 
+def source_task(name: str) -> Task:
+    """A task that a source ships. One of the benchmark's gets its question, in whatever format it comes."""
+    return Task(name, _QUESTIONS.get(name) or default_question(name))
+
+
+def is_graded(name: str) -> bool:
+    """The laboratory tasks grade a result from 0 (normal) to 3, and the benchmark scores normal against the rest."""
+    return name.startswith("lab_") and name in _QUESTIONS
+
+
 def _events(source: Path) -> list[Path]:
     return find_tables(source / "data", ["ehrshot"]).get("ehrshot", [])
 
@@ -44,11 +53,9 @@ def recognises(source: Path) -> bool:
 
 
 def read(source: Path, extract: Extract) -> None:
-    renamed = {"time": "time|start", "text_value": "text_value|value", "numeric_value|value|valuenum": "numeric_value"}
-    read_events(extract, _events(source), {renamed.get(name, name): kind for name, kind in COLUMNS.items()})
-    if extract.db.settings.vocabulary is not None:
-        omop_vocabulary.load_vocabulary(extract, {})
-        extract.db.run("INSERT INTO dictionary SELECT code, name, NULL FROM concepts SEMI JOIN meanings USING (code)")
+    renamed = {"time": "time|start", "text_value": "text_value|value", "numeric_value": "numeric_value"}
+    columns = {renamed.get(names.split("|")[0], names): kind for names, kind in COLUMNS.items()}
+    read_events(extract, _events(source), columns)
     columns = {"omop_person_id": Kind.ID, "split": Kind.TEXT}
     files = find_tables(source / "splits", ["person_id_map"]).get("person_id_map", [])
     extract.load_lookup("person_id_map", files, columns, list(columns))
@@ -62,16 +69,15 @@ def _read_labels(name: str, file: Path, extract: Extract) -> None:
     db = extract.db
     columns = {"patient_id": Kind.ID, "prediction_time": Kind.TIME, "value": Kind.TEXT, "label_type": Kind.TEXT}
     extract.load_lookup("labeled_patients", [file], columns, ["patient_id", "prediction_time", "value"])
-    # The laboratory tasks grade a result from 0 (normal) to 3, and the benchmark scores normal against the rest.
     graded = "try_cast(value AS DOUBLE) > 0"
     binary = (
         "coalesce(try_cast(value AS BOOLEAN), CASE try_cast(value AS DOUBLE) WHEN 0 THEN false WHEN 1 THEN true END)"
     )
-    label = f"coalesce({graded}, {binary})" if name.startswith("lab_") else binary
+    label = f"coalesce({graded}, {binary})" if is_graded(name) else binary
     if name == "chexpert" or db.value(f"SELECT count(value) - count({label}) FROM labeled_patients"):
         extract.skipped_tasks[name] = "its labels are not yes or no"
         return
-    extract.tasks[name] = Task(name, _QUESTIONS.get(name) or default_question(name))
+    extract.tasks[name] = source_task(name)
     db.run(
         f"INSERT INTO source_labels SELECT {quote(name)}, patient_id, prediction_time, {label} FROM labeled_patients"
     )

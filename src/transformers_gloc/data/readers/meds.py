@@ -8,14 +8,15 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from ...errors import InputError
-from ..dataset import SPLITS, Task
-from ..etl.labels import LABEL_COLUMNS, default_question
+from ..dataset import SPLITS
+from ..etl.labels import LABEL_COLUMNS
 from ..extract import Extract
 from ..io.columns import Kind
 from ..io.database import quote
 from ..io.files import is_parquet, walk
 from ..io.table_files import reading
 from ..io.tables import load
+from .ehrshot import is_graded, source_task
 from .event_stream import read_events
 
 LAYOUT = "data/**/*.parquet, and usually metadata/"
@@ -64,7 +65,8 @@ def _read_codes(file: Path, extract: Extract) -> None:
         WHERE regexp_matches(code, '^(INFUSION_|PROCEDURE//)(START|END)//') AND description <> '';
         INSERT INTO dictionary
         SELECT m.code, d.description, d.parent_codes FROM meanings m
-        JOIN dictionary d ON regexp_extract(d.code, '^LAB//\d+') = nullif(regexp_extract(m.code, '^LAB//\d+'), '')
+        JOIN dictionary d ON regexp_extract(d.code, '^LAB//(RESULT//)?(\d+)', 2)
+            = nullif(regexp_extract(m.code, '^LAB//(RESULT//)?(\d+)', 2), '')
         WHERE m.code NOT IN (SELECT code FROM dictionary WHERE code IS NOT NULL AND description <> '')
     """)
 
@@ -91,13 +93,15 @@ def _read_labels(folder: Path, extract: Extract) -> None:
     files: dict[str, list[Path]] = defaultdict(list)
     for file in _parquet_files(folder):
         files[re.sub(r"[^A-Za-z0-9_-]", "_", file.relative_to(folder).parts[0].removesuffix(".parquet"))].append(file)
+    columns = {**LABEL_COLUMNS, "integer_value": Kind.INTEGER}
     for name, parts in files.items():
         extract.files_read.update(parts)
-        load(extract.db, "shipped", parts, LABEL_COLUMNS, ["subject_id", "prediction_time"])
-        if not extract.db.value("SELECT count(boolean_value) FROM shipped"):
+        load(extract.db, "shipped", parts, columns, ["subject_id", "prediction_time"])
+        label = "coalesce(boolean_value, integer_value > 0)" if is_graded(name) else "boolean_value"
+        if name == "chexpert" or not extract.db.value(f"SELECT count({label}) FROM shipped"):
             extract.skipped_tasks[name] = "its labels are not yes or no"
             continue
-        extract.tasks[name] = Task(name, default_question(name))
+        extract.tasks[name] = source_task(name)
         extract.db.run(f"""
-            INSERT INTO source_labels SELECT {quote(name)}, subject_id, prediction_time, boolean_value FROM shipped
+            INSERT INTO source_labels SELECT {quote(name)}, subject_id, prediction_time, {label} FROM shipped
         """)

@@ -3,12 +3,15 @@
 from pathlib import Path
 
 from ...errors import InputError
+from ..etl.outcomes import STAY_ENDING
+from ..etl.timing import CANCELLED
 from ..extract import BIRTH, DEATH, Extract
 from ..io.columns import Kind
 from ..io.files import find_tables
 from . import mimic_icu
 from .mimic_tables import Module
 from .notes import hospital_course
+from .results import read_comments, with_comparator
 
 LAYOUT = "hosp/ with patients and admissions, and optionally icu/ and note/"
 _TABLES = (
@@ -52,7 +55,8 @@ def _admissions(module: Module) -> None:
         "admissions",
         """SELECT subject_id AS subject, hadm_id AS visit, source_row, admittime AS start, dischtime AS "end",
                true AS inpatient,
-               coalesce(hospital_expire_flag = 1, deathtime IS NOT NULL OR discharge_location = 'DIED') AS died
+               coalesce(hospital_expire_flag = 1, deathtime IS NOT NULL OR discharge_location = 'DIED') AS died,
+               coalesce(hospital_expire_flag = 0, discharge_location <> 'DIED') AS survived
         FROM admissions""",
     )
     kind = "concat_ws('//', 'ADMISSION', coalesce(admission_type, 'UNK'), admission_location)"
@@ -61,8 +65,8 @@ def _admissions(module: Module) -> None:
     module.derived("edregtime AS time, 'ED_REGISTRATION' AS code, 'visit' AS type", "edregtime IS NOT NULL")
     module.derived(f"deathtime AS time, '{DEATH}' AS code", "deathtime IS NOT NULL")
     if module.load("transfers", times="intime", text="eventtype careunit"):
-        module.events("""intime AS time, concat_ws('//', 'TRANSFER_TO', eventtype, careunit) AS code, 'visit' AS type,
-            CASE WHEN eventtype = 'discharge' THEN 'says how a stay ended' END AS dropped""")
+        module.events(f"""intime AS time, concat_ws('//', 'TRANSFER_TO', eventtype, careunit) AS code, 'visit' AS type,
+            CASE WHEN eventtype = 'discharge' THEN '{STAY_ENDING}' END AS dropped""")
         module.describe("concat_ws('//', 'TRANSFER_TO', eventtype, careunit)",
                         "if(eventtype = 'transfer', 'Transfer to ', 'Admitted to ') || careunit")  # fmt: skip
     if module.load("services", times="transfertime", text="curr_service"):
@@ -85,15 +89,23 @@ def _billing(module: Module) -> None:
         module.describe(code, "drg_type || ' group: ' || lower(description)")
     if module.load("hcpcsevents", text="hcpcs_cd short_description?"):
         module.events("'HCPCS/' || hcpcs_cd AS code, 'procedure' AS type, true AS billed")
-        module.describe("'HCPCS/' || hcpcs_cd", "short_description")
+        module.extract.describe_from_rows("SELECT subject_id, 'HCPCS/' || hcpcs_cd, short_description FROM hcpcsevents")
 
 
 def _labs(module: Module) -> None:
     numbers = "valuenum ref_range_lower? ref_range_upper?"
-    if module.load("labevents", times="charttime storetime?", text="itemid value? valueuom?", numbers=numbers):
-        module.events("""charttime AS time, storetime AS stored, 'LAB//' || itemid AS code, 'measurement' AS type,
-            valuenum AS numeric_value, CASE WHEN valuenum IS NULL THEN nullif(value, '___') END AS text_value,
-            valueuom AS unit, ref_range_lower AS range_low, ref_range_upper AS range_high""")
+    if module.load(
+        "labevents", times="charttime storetime?", text="itemid value? valueuom? comments?", numbers=numbers
+    ):
+        is_empty = "valuenum IS NULL AND nullif(value, '___') IS NULL"
+        module.events(
+            f"""charttime AS time, storetime AS stored, 'LAB//' || itemid AS code, 'measurement' AS type,
+            coalesce(valuenum, phrase_number) AS numeric_value,
+            if(valuenum IS NULL, coalesce(nullif(value, '___'), phrase_text), {with_comparator("value", "valuenum")})
+                AS text_value,
+            valueuom AS unit, ref_range_lower AS range_low, ref_range_upper AS range_high""",
+            join=read_comments(module.extract.db, "labevents", "comments", is_empty),
+        )
         module.lookup("d_labitems", itemid=Kind.CODE, label=Kind.TEXT, fluid=Kind.TEXT, category=Kind.TEXT)
         place = """CASE WHEN fluid <> 'Blood' AND NOT contains(label, fluid) THEN ' in ' || lower(fluid)
             WHEN category = 'Blood Gas' THEN ' in blood gas' END"""
@@ -102,14 +114,18 @@ def _labs(module: Module) -> None:
 
 def _cultures(module: Module) -> None:
     """A row with a result and no stored time cannot be placed: cultures are read days after they are taken."""
-    text = "spec_type_desc test_name org_name? ab_name? interpretation?"
+    text = "spec_type_desc test_name org_name? ab_name? interpretation? comments?"
     if module.load("microbiologyevents", times="chartdate charttime storedate? storetime?", text=text):
         code = """CASE WHEN ab_name IS NOT NULL THEN 'SUSCEPTIBILITY//' || ab_name
             ELSE concat_ws('//', 'MICROBIOLOGY', spec_type_desc, test_name) END"""
-        module.events(f"""coalesce(charttime, chartdate) AS time, charttime IS NULL AS day_only,
+        module.events(
+            f"""coalesce(charttime, chartdate) AS time, charttime IS NULL AS day_only,
             coalesce(storetime, day_end(storedate)) AS stored, {code} AS code, 'measurement' AS type,
-            if(ab_name IS NULL, org_name, interpretation) AS text_value,
-            CASE WHEN stored IS NULL AND org_name IS NOT NULL THEN 'result with no stored time' END AS dropped""")
+            coalesce(if(ab_name IS NULL, org_name, interpretation), CASE WHEN stored IS NOT NULL THEN phrase_text END)
+                AS text_value,
+            CASE WHEN stored IS NULL AND org_name IS NOT NULL THEN 'result with no stored time' END AS dropped""",
+            join=read_comments(module.extract.db, "microbiologyevents", "comments", "org_name IS NULL"),
+        )
         # An organism that was tested against antibiotics has no row of its own.
         module.derived(
             """coalesce(charttime, chartdate) AS time, charttime IS NULL AS day_only, 'measurement' AS type,
@@ -143,12 +159,9 @@ def _outpatient(module: Module) -> None:
 
 def _drugs(module: Module) -> None:
     if module.load("prescriptions", times="starttime stoptime", text="drug"):
-        module.events("""starttime AS time, stoptime AS "end", 'MEDICATION//START//' || drug AS code, 'drug' AS type""")
+        module.events(f"""starttime AS time, stoptime AS "end", 'MEDICATION//START//' || drug AS code, 'drug' AS type,
+            CASE WHEN stoptime < starttime THEN '{CANCELLED}' END AS dropped""")
         module.describe("'MEDICATION//START//' || drug", "drug")
-        module.extract.remark(
-            "prescriptions that stop before they start, kept with no end",
-            "SELECT count(*) FROM prescriptions WHERE stoptime < starttime",
-        )
     if module.load("emar", times="charttime storetime?", text="medication event_txt"):
         code = "'MEDICATION//' || medication || '//' || coalesce(event_txt, 'UNK')"
         module.events(f"charttime AS time, storetime AS stored, {code} AS code, 'drug' AS type")

@@ -3,6 +3,7 @@
 from ..io.columns import Kind
 from ..io.database import listed
 from .mimic_tables import Module
+from .results import with_comparator
 
 TABLES = ("icustays", "chartevents", "inputevents", "outputevents", "procedureevents", "d_items")
 # Most of the chart is nursing assessments, alarm limits and copies of laboratory results.
@@ -67,6 +68,7 @@ def _chart(module: Module) -> None:
         dropped = f"""CASE WHEN itemid IN (FROM other_items) THEN 'charted outside the categories read'
             WHEN source_row NOT IN (FROM first_charted) THEN 'charted again within {hours} hours' END"""
     module.events(f"""charttime AS time, storetime AS stored, 'LAB//' || itemid AS code, 'measurement' AS type,
-        valuenum AS numeric_value, CASE WHEN valuenum IS NULL THEN nullif(value, '___') END AS text_value,
+        valuenum AS numeric_value,
+        if(valuenum IS NULL, nullif(value, '___'), {with_comparator("value", "valuenum")}) AS text_value,
         valueuom AS unit, {dropped} AS dropped""")
     module.describe("'LAB//' || itemid", "label", "d_items")

@@ -4,13 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pyarrow as pa
+
 from .. import icd
+from ..etl.outcomes import STAY_ENDING, discharge_outcome
 from ..extract import BIRTH, DEATH, FEMALE, MALE, Extract
 from ..io.columns import Kind
-from ..io.database import listed
+from ..io.database import listed, quote
 from ..io.files import find_tables
 from . import omop_vocabulary as vocabulary
 from .notes import hospital_course
+from .results import with_comparator
 
 LAYOUT = "a file or a folder for each table, among them person"
 
@@ -29,6 +33,7 @@ class Domain:
 
 _RESULT = {
     "value_as_number": Kind.NUMBER,
+    "operator_concept_id": Kind.INTEGER,
     "value_as_concept_id": Kind.INTEGER,
     "value_as_string": Kind.TEXT,
     "value_source_value": Kind.TEXT,
@@ -57,7 +62,7 @@ DOMAINS = (
     Domain("observation", "observation", "observation", "observation", _RESULT, ("ICD9CM", "ICD10CM")),
     Domain("specimen", "specimen", "specimen", "procedure"),
 )
-_TABLES = ("person", "death", "note", *(domain.table for domain in DOMAINS), *vocabulary.TABLES)
+_TABLES = ("person", "death", "note", "observation_period", *(domain.table for domain in DOMAINS), *vocabulary.TABLES)
 
 
 def recognises(source: Path) -> bool:
@@ -76,6 +81,8 @@ def read(source: Path, extract: Extract) -> None:
         _read_visits(extract)
     if "death" in tables:
         _read_deaths(tables["death"], extract)
+    if "observation_period" in tables:
+        _read_periods(tables["observation_period"], extract)
     if "note" in tables:
         _read_notes(tables["note"], extract)
 
@@ -120,6 +127,8 @@ def _read_domain(domain: Domain, files: list[Path], extract: Extract) -> None:
     columns = {
         "person_id": Kind.ID,
         "visit_occurrence_id": Kind.ID,
+        # A visit's own id is its `visit_occurrence_id`, and is compared as such.
+        "row_id" if table == "visit_occurrence" else f"row_id|{table}_id": Kind.KEY,
         f"concept_id|{stem}_concept_id": Kind.INTEGER,
         f"source_concept_id|{stem}_source_concept_id": Kind.INTEGER,
         f"source_value|{stem}_source_value": Kind.CODE,
@@ -163,28 +172,44 @@ def _read_domain(domain: Domain, files: list[Path], extract: Extract) -> None:
     extract.add_events(
         table,
         f"""SELECT person_id AS subject, visit_occurrence_id AS visit, source_row, code, '{domain.type}' AS type,
-               {", ".join(selected.values())}, CASE WHEN {ending} THEN 'says how a stay ended' END AS dropped
+               {", ".join(selected.values())}, CASE WHEN {ending} THEN '{STAY_ENDING}' END AS dropped,
+               coalesce(row_id, CAST(hash(source_value, source_concept_id, type_id) >> 1 AS BIGINT)) AS row_id
         FROM {table} {joins}""",
     )
 
 
 def _result(table: str, extract: Extract) -> tuple[str, str]:
     """The columns of a measurement's or observation's result, and the joins that they need."""
+    common_units = " ".join(f"WHEN {concept} THEN {quote(unit)}" for concept, unit in vocabulary.UNITS.items())
+    # A unit that the vocabulary lacks is written as the table's other rows with that concept write it.
     extract.db.run(f"""
-        CREATE TABLE {table}_words AS
-        SELECT concept_id AS word_id, name AS word, concept_code AS symbol FROM concepts WHERE concept_id IN (
-            SELECT DISTINCT value_as_concept_id FROM {table} UNION SELECT DISTINCT unit_concept_id FROM {table})
+        CREATE TABLE {table}_answers AS
+        SELECT concept_id AS answer_id, name AS answer FROM concepts
+        WHERE concept_id IN (SELECT DISTINCT value_as_concept_id FROM {table});
+        CREATE TABLE {table}_units AS
+        WITH used AS MATERIALIZED (
+            SELECT unit_id, arg_max(written, (uses, written)) AS usual FROM (
+                SELECT unit_concept_id AS unit_id, unit_source_value AS written, count(*) AS uses FROM {table}
+                WHERE unit_concept_id <> 0 GROUP BY ALL) GROUP BY ALL
+        )
+        SELECT unit_id, concept_code AS symbol,
+               coalesce(usual, CASE unit_id {common_units} END, 'OMOP/' || unit_id) AS usual_unit
+        FROM used LEFT JOIN (FROM concepts WHERE concept_id IN (SELECT unit_id FROM used)) ON concept_id = unit_id
     """)
-    columns = """
-        coalesce(value_as_number, CASE WHEN answer.word IS NULL THEN try_cast(value_as_string AS DOUBLE) END)
+    signs = " ".join(f"WHEN {concept} THEN '{sign}'" for concept, sign in vocabulary.COMPARATORS.items())
+    columns = f"""
+        coalesce(value_as_number, CASE WHEN answer IS NULL THEN try_cast(value_as_string AS DOUBLE) END)
             AS numeric_value,
-        CASE WHEN numeric_value IS NULL THEN coalesce(answer.word, value_as_string, value_source_value,
-            value_as_number_text, 'OMOP/' || nullif(value_as_concept_id, 0)) ELSE answer.word END AS text_value,
-        coalesce(units.symbol, unit_source_value, 'OMOP/' || nullif(unit_concept_id, 0)) AS unit, range_low, range_high
+        CASE WHEN numeric_value IS NULL THEN coalesce(answer, value_as_string, value_source_value,
+                 value_as_number_text, 'OMOP/' || nullif(value_as_concept_id, 0))
+             WHEN operator_concept_id IN {listed(vocabulary.COMPARATORS)}
+                 THEN CASE operator_concept_id {signs} END || numeric_value
+             ELSE coalesce({with_comparator("value_source_value", "numeric_value")}, answer) END AS text_value,
+        coalesce(symbol, unit_source_value, usual_unit) AS unit, range_low, range_high
     """
     joins = f"""
-        LEFT JOIN {table}_words answer ON answer.word_id = value_as_concept_id
-        LEFT JOIN {table}_words units ON units.word_id = unit_concept_id
+        LEFT JOIN {table}_answers ON answer_id = value_as_concept_id
+        LEFT JOIN {table}_units ON unit_id = unit_concept_id
     """
     return columns, joins
 
@@ -192,18 +217,42 @@ def _result(table: str, extract: Extract) -> tuple[str, str]:
 def _read_visits(extract: Extract) -> None:
     db = extract.db
     inpatient = vocabulary.with_descendants(db, (*vocabulary.INPATIENT, *db.settings.inpatient_concepts))
+    destination = "coalesce(discharged_to_concept_id, 0), coalesce(discharged_to_source_value, '')"
+    destinations = [
+        {"went_to": concept, "written": written, "outcome": _outcome(concept, name, written)}
+        for concept, written, name in db.rows(f"""
+            SELECT went_to, written, name FROM (SELECT DISTINCT {destination} FROM visit_occurrence) d(went_to, written)
+            LEFT JOIN concepts ON concept_id = went_to ORDER BY ALL
+        """)
+    ]
+    schema = pa.schema({"went_to": pa.int64(), "written": pa.string(), "outcome": pa.string()})
+    db.store("destinations", pa.Table.from_pylist(destinations, schema))
+    # For a patient who is still in hospital, the visit's end is the day of the export.
+    is_open = f"(outcome = 'open' OR type_id = {vocabulary.STILL_PATIENT} AND outcome IS DISTINCT FROM 'died')"
     extract.add_visits(
         "visit_occurrence",
         f"""
-        SELECT person_id AS subject, visit_occurrence_id AS visit, source_row,
-               {_stamp("visit_start", "start", "start_day_only")}, {_stamp("visit_end", "end", "end_day_only")},
-               concept_id IN {inpatient} AS inpatient,
-               concept_id IN {vocabulary.with_descendants(db, vocabulary.INPATIENT_IF_LONG)} AS inpatient_if_long,
-               discharged_to_concept_id = {vocabulary.DIED} OR coalesce(discharged_to_concept_id, 0) = 0
-                   AND lower(discharged_to_source_value) IN ('died', 'expired', 'deceased', 'dead') AS died
-        FROM visit_occurrence
+        SELECT * EXCLUDE (is_open) REPLACE (if(is_open, NULL, "end") AS "end") FROM (
+            SELECT person_id AS subject, visit_occurrence_id AS visit, source_row,
+                   {_stamp("visit_start", "start", "start_day_only")}, {_stamp("visit_end", "end", "end_day_only")},
+                   concept_id IN {inpatient} AS inpatient,
+                   concept_id IN {vocabulary.with_descendants(db, vocabulary.INPATIENT_IF_LONG)} AS inpatient_if_long,
+                   outcome = 'died' AS died, outcome = 'survived' AS survived, {is_open} AS is_open
+            FROM visit_occurrence LEFT JOIN destinations ON (went_to, written) = ({destination}))
         """,
     )
+
+
+def _outcome(concept: int, name: str | None, written: str) -> str | None:
+    """How a visit ended, by its destination's concept, else by that concept's name, else by the source's words."""
+    return vocabulary.OUTCOMES.get(concept) or discharge_outcome(name or "") or discharge_outcome(written)
+
+
+def _read_periods(files: list[Path], extract: Extract) -> None:
+    dates = [f"observation_period_{side}_date" for side in ("start", "end")]
+    columns = {"person_id": Kind.ID, **dict.fromkeys(dates, Kind.TIME)}
+    extract.load_lookup("observation_period", files, columns, list(columns))
+    extract.db.run(f"INSERT INTO observation_periods SELECT {', '.join(columns)} FROM observation_period")
 
 
 def _read_deaths(files: list[Path], extract: Extract) -> None:

@@ -11,11 +11,26 @@ from ..extract import Extract
 from ..io.columns import Kind
 from ..io.database import Database, listed
 from ..io.files import find_tables
+from ..spelling import icd_code
 
 TABLES = ("concept", "concept_ancestor")
 INPATIENT = (9201, 262, 8717, 32037)
 INPATIENT_IF_LONG = (9203, 8870, 581385, 8883)
 DIED = 4216643
+STILL_PATIENT = 32220
+# What a discharge destination says, for sources with no vocabulary to name it.
+OUTCOMES = {
+    **dict.fromkeys([DIED, 32218, 4306655], "died"),
+    STILL_PATIENT: "open",
+    **dict.fromkeys([8536, 581476, 8546, 8863, 8676, 8920, 8971, 38004277, 38004279, 38004285], "survived"),
+}
+COMPARATORS = {4171756: "<", 4171754: "<=", 4172704: ">", 4171755: ">="}
+# The units of common tests, for sources that have no vocabulary and never spell them out.
+UNITS = {
+    **{8753: "mmol/L", 9557: "mEq/L", 8749: "umol/L", 8840: "mg/dL", 8713: "g/dL", 8636: "g/L", 8751: "mg/L"},
+    **{8848: "10*3/uL", 8961: "10*3/mm3", 9444: "10*9/L", 8842: "ng/mL", 8645: "U/L", 8554: "%", 8541: "/min"},
+    **{8876: "mm[Hg]", 586323: "Cel", 9289: "[degF]", 9529: "kg", 8582: "cm"},
+}
 # Patient died, death, discharge details, and discharge to an establishment.
 DISPOSITIONS = (DIED, 4306655, 44813951, 4137274)
 DISCHARGE_SUMMARIES = (32823, 32824, 44814637)
@@ -25,7 +40,7 @@ _BILLED_TYPES = (
     *((32810, 32814), (32816, 32816), (32821, 32821), (32823, 32824), (32844, 32846), (32852, 32855), (32859, 32861)),
     *((32866, 32869), (32871, 32876), (32881, 32881), (32886, 32886)),
     *((32019, 32019), (257, 257), (38000183, 38000244), (38000248, 38000274), (44818709, 44818713)),
-    (45756835, 45756855),
+    (45756835, 45756912),  # Positions on carrier and outpatient claims, of conditions and then of procedures.
 )
 # Discharge and final diagnoses, and causes of death.
 FINAL_STATUSES = (32896, 32903, 32909, 4230359, 32891, 32894, 32895, 32897, 32911)
@@ -124,7 +139,8 @@ def name_rows(extract: Extract, table: str, prefix: str, icd_systems: tuple[str,
                known_code IS NULL AND icd_code IS NULL AS unnamed,
                coalesce(known_code, icd_code, 'OMOP/' || nullif(key_concept, 0), 'OMOP/' || nullif(key_source, 0),
                         '{prefix}//' || nullif(key_value, ''), '{prefix}//UNKNOWN') AS code,
-               CASE WHEN unnamed THEN nullif(key_value, '') ELSE name END AS description
+               unnamed AND code LIKE 'OMOP/%' AS named_by_rows,
+               CASE WHEN NOT unnamed THEN name WHEN NOT named_by_rows THEN nullif(key_value, '') END AS description
         FROM {table}_keys LEFT JOIN icd_codes USING (key_value, key_source);
         INSERT INTO dictionary SELECT code, description, NULL FROM {table}_names;
         INSERT INTO dictionary
@@ -136,15 +152,18 @@ def name_rows(extract: Extract, table: str, prefix: str, icd_systems: tuple[str,
         "codes in no vocabulary, named by their source value",
         f"SELECT count(DISTINCT code) FROM {table}_names WHERE unnamed",
     )
-    return f"""LEFT JOIN {table}_names ON key_concept = coalesce({table}.concept_id, 0)
+    join = f"""LEFT JOIN {table}_names ON key_concept = coalesce({table}.concept_id, 0)
         AND key_source = coalesce(source_concept_id, 0) AND key_value = coalesce(source_value, '')"""
+    if db.value(f"SELECT count(*) FROM {table}_names WHERE named_by_rows AND key_value <> ''"):
+        extract.describe_from_rows(f"SELECT person_id, code, source_value FROM {table} {join} WHERE named_by_rows")
+    return join
 
 
 def _icd_codes(unnamed: list[tuple[str, int]], systems: tuple[str, ...]) -> pa.Table:
     """The source values that are ICD codes of one system. None unless most are: local codes can look like ICD-9."""
     rows, resembling = [], 0
     for value, source_concept in unnamed:
-        spellings = [icd.spell(system, value) for system in systems]
+        spellings = [icd_code(system, value) for system in systems]
         codes = [code for code in spellings if icd.billable_title(code)]
         if not codes and value[0].isalpha():
             codes = [code for code in spellings if icd.title(code)]
