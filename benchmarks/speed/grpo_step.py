@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from datasets import Dataset
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from transformers import PrinterCallback, TrainerCallback
@@ -21,15 +20,15 @@ from trl import GRPOTrainer
 
 from transformers_gloc.models.answer_scoring import answer_log_odds
 from transformers_gloc.models.ehr_positions import pad_positions
-from transformers_gloc.models.response_format import ResponseFormat, parse_response
+from transformers_gloc.models.response_format import parse_response
 from transformers_gloc.training.examples.sampling import draw
 from transformers_gloc.training.runner.workspace import Workspace
-from transformers_gloc.training.settings import Grpo
 from transformers_gloc.training.stages.grpo import make_trainer
 from transformers_gloc.training.stages.rationales import save_rationales
 from transformers_gloc.training.stages.sft import train_sft
 from transformers_gloc.training.teachers.attribution import word_reasoning
-from transformers_gloc.training.trainers.grpo import GlocGrpoTrainer, GrpoExample
+from transformers_gloc.training.trainers.base import Rows
+from transformers_gloc.training.trainers.grpo import GlocEhrGRPOCollator, GlocEhrGRPOTrainer, GrpoExample
 from transformers_gloc.training.trainers.loop import training_only
 from transformers_gloc.training.trainers.precision import tune_attention
 
@@ -58,40 +57,43 @@ INPUTS = {
 class PlainGrpoTrainer(GRPOTrainer):
     """Each row carries its record through TRL's own passes, and each further loss takes a pass of its own."""
 
-    composed_reward = GlocGrpoTrainer.composed_reward
-    _tokenize_prompts = GlocGrpoTrainer._tokenize_prompts
-    _send_telemetry = GlocGrpoTrainer._send_telemetry
+    _tokenize_prompts = GlocEhrGRPOTrainer._tokenize_prompts
+    _send_telemetry = GlocEhrGRPOTrainer._send_telemetry
 
-    def __init__(
-        self, model: nn.Module, args: Any, examples: Sequence[GrpoExample], text: ResponseFormat, settings: Grpo
-    ):
-        self.examples, self.text, self.settings = examples, text, settings
+    def __init__(self, model: nn.Module, reward: Any, args: Any, rows: Sequence[dict], processing_class: Any):
+        self.text, self.read_rows = processing_class.format, GlocEhrGRPOCollator(processing_class)
         args.generation_kwargs = {"suppress_tokens": [model.config.ehr_token_id], "use_cache": True}
-        keys = Dataset.from_dict({"prompt": [str(index) for index in range(len(examples))]})
-        super().__init__(model, self.composed_reward, args, keys, processing_class=text.tokenizer)
+        super().__init__(model, reward, args, Rows(rows), processing_class=self.text.tokenizer)
+
+    def _generate_and_score_completions(self, inputs: list[dict]) -> dict[str, Any]:
+        self.examples = self.read_rows(inputs)
+        pairs = zip(inputs, self.examples, strict=True)
+        rows = [row | {"prompt": row["question"], "findings": example.findings} for row, example in pairs]
+        return super()._generate_and_score_completions(rows)
 
     def _get_image_inputs(self, images: list[list[GrpoExample]], input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
-        return pad_positions([example.positions() for (example,) in images], input_ids.device)
+        return pad_positions([example.positions for (example,) in images], input_ids.device)
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
         loss = super().compute_loss(model, inputs, *args, **kwargs)
         text, examples = self.text, [example for (example,) in inputs["images"]]
         labels = loss.new_tensor([example.label for example in examples])
-        kept = loss.new_tensor([example.probability for example in examples])
+        kept = loss.new_tensor([example.probability or example.label for example in examples])
         rows = zip(inputs["completion_ids"], inputs["completion_mask"].bool(), strict=True)
         chains = [text.closed_chain(ids[mask].tolist()) for ids, mask in rows]
         bullets = [text.chain(parse_response(text.tokenizer.decode(chain)).bullets) for chain in chains]
         with self.accelerator.autocast():
             memory = model.model.encode_records(**self._get_image_inputs(inputs["images"], labels))
         for weight, responses, record in (
-            (self.settings.answer_weight, chains, memory),
-            (self.settings.sufficiency_weight, bullets, None),
-            (self.settings.replay_weight, [text.chain()] * len(chains), memory),
+            (self.args.answer_weight, chains, memory),
+            (self.args.sufficiency_weight, bullets, None),
+            (self.args.replay_weight, [text.chain()] * len(chains), memory),
         ):
-            pairs = zip(examples, responses, strict=True)
-            prefixes = [text.prompt(example.question, record is not None) + response for example, response in pairs]
-            targets = labels if record is None else labels.lerp(kept, self.settings.soft_targets)
-            part = binary_cross_entropy_with_logits(answer_log_odds(model, text, prefixes, record), targets)
+            prompts = [[t for t in example.prompt if record or t != model.config.ehr_token_id] for example in examples]
+            prefixes = [prompt + response for prompt, response in zip(prompts, responses, strict=True)]
+            targets = labels if record is None else labels.lerp(kept, self.args.soft_targets)
+            with self.accelerator.autocast():
+                part = binary_cross_entropy_with_logits(answer_log_odds(model, text, prefixes, record), targets)
             loss = loss + weight * part / self.current_gradient_accumulation_steps
         return loss
 
@@ -136,7 +138,7 @@ def compare(scratch: Path, device: str) -> list[dict]:
     for name, overrides in INPUTS.items():
         for records, workspace in workspaces(scratch, "cpu", BRIEF + overrides, "direct", f"grpo_{name}").items():
             fine_tune(workspace)
-            kinds = (GlocGrpoTrainer, PlainGrpoTrainer)
+            kinds = (GlocEhrGRPOTrainer, PlainGrpoTrainer)
             rounds = [[time_steps(workspace, kind, device) for kind in kinds] for _ in range(ROUNDS)]
             (ours, our_tokens), (peer, peer_tokens) = map(min, zip(*rounds, strict=True))
             what = f"GRPO step, against minimal TRL (input of `{name}`; {our_tokens:.0f} and {peer_tokens:.0f} tokens)"

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from transformers_gloc.models.evidence_matching import MentionChecker, match_bullets
+from transformers_gloc.evaluation.evidence.mentions import MentionChecker
+from transformers_gloc.models.evidence_matching import match_bullets
 
 FINDINGS = [
     "Serum potassium, high",

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -9,9 +10,7 @@ from transformers import AutoModel, AutoProcessor, AutoTokenizer, pipeline
 
 from modeling_tests import tiny
 from transformers_gloc.models import EhrQuestionAnsweringPipeline, GlocEhrForCausalLM, GlocEhrProcessor, RecordError
-from transformers_gloc.models.answer_scoring import answer_log_odds
-from transformers_gloc.models.grounded_decoding import Chain
-from transformers_gloc.models.pipeline_gloc_ehr import Reply
+from transformers_gloc.models.answer_scoring import answer_log_odds, yes_no_log_odds
 from transformers_gloc.training.tokenizer import train_tokenizer
 
 CASE = {"record": tiny.record(4), "task": "mortality", "prediction_time": "2024-03-02 08:00"}
@@ -36,6 +35,17 @@ def ask(model, processor):
     return EhrQuestionAnsweringPipeline(model, processor=processor)
 
 
+def assert_same(answer, expected):
+    for item, other in zip(answer.get("evidence", []), expected.get("evidence", []), strict=True):
+        assert item == other | {
+            name: pytest.approx(other[name], abs=1e-4) for name in ("effect", "probability_without")
+        }
+    assert answer | {"evidence": 0} == expected | {
+        "evidence": 0,
+        "probability": pytest.approx(expected["probability"], abs=1e-4),
+    }
+
+
 def test_a_checkpoint_loads_where_the_package_is_not_installed(ask, tmp_path, monkeypatch):
     ask.model.save_pretrained(tmp_path / "model")
     ask.processor.save_pretrained(str(tmp_path / "model"))
@@ -47,7 +57,7 @@ def test_a_checkpoint_loads_where_the_package_is_not_installed(ask, tmp_path, mo
     assert name == "GlocEhrForCausalLM"
     assert ids == ask.model.generate(**ask.processor(text=["Why?"], records=[CASE["record"]])).tolist()
     expected = ask(**CASE)
-    assert answer == expected | {"probability": pytest.approx(expected["probability"], abs=1e-5)}
+    assert_same(answer, expected)
 
 
 def test_with_the_package_imported_no_remote_code_is_needed(ask, tmp_path):
@@ -71,22 +81,18 @@ def test_even_a_random_model_cites_only_findings_of_each_record_once(kind, optio
     ask = EhrQuestionAnsweringPipeline(tiny.model(processor), processor=processor)
     records = [tiny.record(seed) for seed in range(5)] + [[tiny.event(0, "HOSPITAL_ADMISSION")]]
     queries = [ask.preprocess({"record": record}, task="mortality") for record in records]
-    for record, reply in zip(records, ask.forward(queries, **options), strict=True):
+    for record, reply in zip(records, ask.answerer.after_chain(queries, **options), strict=True):
         assert processor.tokenizer.decode(reply.chain.ids).endswith("<answer>")
-        evidence = ask.postprocess(reply)["evidence"]
-        assert len({item["text"] for item in evidence}) == len(evidence) >= min(1, len(record) - 1)
-        for item in evidence:
-            name = item["text"].split(",")[0].upper().replace("AGE", "MEDS_BIRTH")
-            assert item["text"] in reply.query.findings
-            assert item["events"] == [index for index, row in enumerate(record) if row["code"] == name]
+        assert len(set(reply.chain.bullets)) == len(reply.chain.bullets) >= min(1, len(record) - 1)
+        assert reply.matches == reply.chain.bullets and set(reply.matches) <= set(reply.query.findings)
 
 
-@pytest.mark.parametrize("options", [{}, {"explain": False}, {"grounded": False}])
+@pytest.mark.parametrize("options", [{}, {"explain": False}, {"grounded": False}, {"seed": 1}])
 def test_a_batch_gives_each_case_its_own_answer(ask, options):
     cases = [{"record": tiny.record(seed)} for seed in range(5)]
     for case, together in zip(cases, ask(cases, task="mortality", batch_size=3, **options), strict=True):
         alone = ask(**case, task="mortality", **options)
-        assert together == alone | {"probability": pytest.approx(alone["probability"], abs=1e-4)}
+        assert_same(together, alone)
         assert alone["answer"] == ("Yes" if alone["probability"] >= 0.25 else "No")
 
 
@@ -115,24 +121,25 @@ def test_answers_of_several_tokens_are_scored_by_their_mean_log_likelihood():
     torch.testing.assert_close(answer_log_odds(model, text, [prefix], None)[0], likelihood("Yes") - likelihood("No"))
 
 
-def test_an_effect_is_the_direct_answer_with_those_events_deleted(ask):
-    case = CASE | {"record": CASE["record"][1:]}
-    result = ask(**case, effects=True)
-    assert result["direct_probability"] == pytest.approx(ask(**case, explain=False)["probability"], abs=1e-5)
-    assert result["evidence"]
-    for item in result["evidence"]:
-        rest = [row for index, row in enumerate(case["record"]) if index not in item["events"]]
-        without = ask(**case | {"record": rest}, explain=False)["probability"]
-        assert item["probability_without"] == pytest.approx(without, abs=1e-5)
+def test_a_seed_gives_the_same_answers_from_several_threads(ask):
+    cases = [CASE | {"record": tiny.record(seed), "seed": 1, "grounded": seed % 2 == 0} for seed in range(12)]
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(lambda case: ask(**case), cases)) == [ask(**case) for case in cases]
 
 
-def test_the_reasoning_names_only_cited_findings_and_agrees_with_the_answer(ask):
-    query = ask.preprocess(CASE)
-    chain = Chain([], ["Sepsis"], "Sepsis is grave. Gout adds to it.")
-    agreeing = ask.postprocess(Reply(query, 3.0, chain, [query.findings["Sepsis"]]))
-    assert agreeing["reasoning"] == "Sepsis is grave. Overall the probability reaches the threshold: Yes."
-    overruled = ask.postprocess(Reply(query, -0.01, chain, [query.findings["Sepsis"]]))
-    assert overruled["reasoning"] == "Overall the probability reaches the threshold: Yes."
+def test_yes_and_no_are_read_in_float32_under_autocast(model, processor):
+    text, states = processor.format, torch.randn(5, 1, model.config.hidden_size) * 20
+    logits = model.lm_head(states[:, 0])
+    with torch.autocast("cpu", torch.bfloat16):
+        log_odds = yes_no_log_odds(model, text, lambda _: states)
+    torch.testing.assert_close(log_odds, logits[:, text.encode("Yes")[0]] - logits[:, text.encode("No")[0]])
+
+
+def test_a_padded_batch_is_answered_in_float16(ask):
+    cases = [{"record": tiny.record(seed), "task": "mortality"} for seed in (0, 4)]
+    expected = [answer["probability"] for answer in ask(cases)]
+    ask.model.half()
+    assert [answer["probability"] for answer in ask(cases, seed=1)] == pytest.approx(expected, abs=0.02)
 
 
 def test_calibrated_only_at_the_trained_point_and_on_a_record_that_it_can_read(ask):

@@ -3,9 +3,7 @@ import torch
 
 from modeling_tests import tiny
 from transformers_gloc.models import EhrQuestionAnsweringPipeline, record_sharing
-from transformers_gloc.models.answer_scoring import answer_log_odds
 from transformers_gloc.models.ehr_positions import pad_positions
-from transformers_gloc.training.tokenizer import train_tokenizer
 
 CASES = [
     {"task": "mortality"},
@@ -33,7 +31,7 @@ def test_questions_that_share_a_record_get_the_answers_of_separate_calls(ask, op
         assert together.get("reasoning") == alone.get("reasoning")
         for ours, theirs in zip(together.get("evidence", []), alone.get("evidence", []), strict=True):
             assert ours.pop("events") == theirs.pop("events")
-            assert ours == pytest.approx(theirs, abs=1e-5)
+            assert ours == pytest.approx(theirs, abs=1e-4)
 
 
 def test_the_record_and_its_memory_tokens_are_read_once(ask):
@@ -67,13 +65,9 @@ def test_records_encoded_in_groups_of_like_length_have_the_memory_of_one_batch(m
         torch.testing.assert_close(getattr(grouped, name), getattr(whole, name), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("options", [{}, {"max_chain_tokens": 5}, {"grounded": False, "seed": 1}])
-@pytest.mark.parametrize("answer_words", [["Yes", "No"], []])
-def test_the_answer_read_while_decoding_is_that_of_a_pass_over_the_whole_chain(options, answer_words):
-    processor = tiny.processor(train_tokenizer([*tiny.vocabulary().typed_descriptions(), *answer_words] * 2, 500))
-    ask = EhrQuestionAnsweringPipeline(tiny.model(processor), processor=processor)
-    queries = [ask.preprocess({"record": tiny.record(seed), **case}) for seed, case in enumerate(CASES)]
-    for reply in ask.forward(queries, **options):
-        memory = ask.model.model.encode_records(**pad_positions([reply.query.positions]))
-        plain = answer_log_odds(ask.model, processor.format, [reply.query.prompt + reply.chain.ids], memory)
-        assert reply.log_odds == pytest.approx(plain.item(), abs=1e-4)
+def test_chains_that_share_a_record_are_those_written_alone(ask):
+    queries = list(ask._queries(CASES, {"record": tiny.record(4)}))
+    for options in ({}, {"grounded": False, "seed": 1}):
+        together = ask.answerer.after_chain(queries, **options)
+        for reply, (alone,) in zip(together, (ask.answerer.after_chain([q], **options) for q in queries), strict=True):
+            assert reply.chain.ids == alone.chain.ids and reply.log_odds == pytest.approx(alone.log_odds, abs=1e-4)

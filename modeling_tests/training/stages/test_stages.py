@@ -8,7 +8,9 @@ from safetensors.torch import load_file
 
 from modeling_tests import tiny
 from transformers_gloc.data import prepare
-from transformers_gloc.models.answer_scoring import log_odds_without
+from transformers_gloc.errors import InputError
+from transformers_gloc.inference.loading import load_pipeline
+from transformers_gloc.models.answer_scoring import direct_log_odds
 from transformers_gloc.models.ehr_positions import pad_positions
 from transformers_gloc.models.ehr_vocabulary import MASK_ID, VOCABULARY_FILE, EhrVocabulary
 from transformers_gloc.training.examples.sampling import draw
@@ -22,7 +24,7 @@ from transformers_gloc.training.stages.vocabulary import fit_vocabulary, level_e
 from transformers_gloc.training.teachers import llm
 from transformers_gloc.training.teachers.attribution import Attribution, attribute, word_reasoning
 from transformers_gloc.training.trainers.loop import part_of
-from transformers_gloc.training.trainers.sft import TextExample, collate_text
+from transformers_gloc.training.trainers.sft import GlocEhrSFTCollator, TextExample
 
 BOTH_ROUTES = {"global_attention", "local_attention"}
 AS_IN_THE_PAPER = [
@@ -163,21 +165,25 @@ def test_the_loss_covers_the_response_only(processor):
         TextExample(positions, text.prompt("Q"), text.chain(["Gout"] * n, "So."), [], p)
         for n, p in ((1, 0.9), (3, 0.2))
     ]
-    batch = collate_text(examples, text)
+    batch = GlocEhrSFTCollator(processor)(examples)
     for row, example in enumerate(examples):
         labels = batch["labels"][row]
         assert labels[labels != -100].tolist() == example.response + text.ending(row == 0)
-        assert text.tokenizer.decode(labels[batch["answer_columns"][row]]) == ("Yes", "No")[row]
 
 
 def test_the_teacher_orders_findings_by_the_effect_of_removing_them(model, processor):
-    positions, prompt = processor.positions(processor.cut(tiny.record(4)).events), processor.format.prompt("Q")
-    (found,) = attribute(model, processor, [positions], [prompt])
+    record, prompt = tiny.record(4), processor.format.prompt("Q")
+    events = processor.cut(record, tiny.CUT).events
+    (found,) = attribute(model, processor, [(events, positions := processor.positions(events))], [prompt])
     findings = positions.findings(processor.vocabulary)
-    removals = [[[], *(findings[finding] for finding in found.effects)]]
-    whole, *without = log_odds_without(model, processor.format, [prompt], pad_positions([positions]), removals)[0]
     assert set(found.effects) == set(findings)
-    assert list(found.effects.values()) == pytest.approx([whole - value for value in without], abs=1e-4)
+    for finding, effect in found.effects.items():
+        rest = [row for index, row in enumerate(record) if index not in positions.record_rows(findings[finding])]
+        memory = model.model.encode_records(
+            **pad_positions([processor.positions(processor.cut(rest, tiny.CUT).events)])
+        )
+        without = direct_log_odds(model, processor.format, [prompt], memory).item()
+        assert effect == pytest.approx(found.log_odds - without, abs=1e-4)
     effects = {"a": 0.5, "b": -0.3, "c": 0.2}
     assert ["".join(Attribution(log_odds, effects).weights()) for log_odds in (1, -1)] == ["acb", "bac"]
 
@@ -187,11 +193,11 @@ def test_the_reasoning_gives_the_direction_of_material_effects_only():
     assert word_reasoning(effects) == "Pointing to Yes: Lactate, high. Pointing to No: Age, low."
 
 
-def test_rationales_cite_their_own_view_and_no_held_out_patient(tiny_run):
+def test_rationales_cite_their_own_record_and_no_held_out_patient(tiny_run):
     rationales, cases = read_rationales(tiny_run), tiny_run.store.cases
     assert Counter(cases[rationale.case].split for rationale in rationales) == {"train": 24, "tuning": 4}
     for rationale in rationales:
-        view = tiny_run.positions(cases[rationale.case], tiny_run.recipe.rationales, rationale.view)
+        view = tiny_run.positions(cases[rationale.case], tiny_run.recipe.rationales, rationale.seed)
         assert len(rationale.bullets) == 5 and set(rationale.bullets) <= set(view.findings(tiny_run.vocabulary))
 
 
@@ -211,3 +217,25 @@ def test_sft_learns_from_an_llm_teacher_that_knows_the_label(run_copy, tiny_reci
     rationales = read_rationales(run)
     assert len(rationales) == 27 and all(r.probability == run.store.cases[r.case].label for r in rationales)
     assert "backbone" in moved(weights(run, "direct"), weights(run, "sft"))
+
+
+def test_a_teacher_whose_rationales_for_one_answer_are_unusable_stops_the_run(run_copy, tiny_recipe, monkeypatch):
+    def ask(self, prompts):
+        for key, prompt in prompts.items():
+            yield key, "<think>Let me see" if "answer is Yes" in prompt else "Evidence:\n- Gout\nReasoning: It is mild."
+
+    monkeypatch.setattr(llm.LlmTeacher, "_ask", ask)
+    with pytest.raises(InputError, match=r"only 0 of \d+ cases whose answer is Yes"):
+        run_recipe(None, run_copy, load_recipe(tiny_recipe, ["rationales={teacher: llm, model: any}"]), "rationales")
+
+
+def test_a_checkpoint_explains_from_sft_on_and_the_papers_answers_after_its_chain(tiny_run, paper_run):
+    case = {
+        "record": next(iter(tiny_run.dataset.records([tiny_run.store.cases[0].subject_id])))[1],
+        "task": "mortality",
+    }
+    early = load_pipeline(tiny_run.folder("direct"))
+    with pytest.raises(ValueError, match="before stage `sft`.*explain=False"):
+        early(**case)
+    assert 0 < early(**case, explain=False)["probability"] < 1
+    assert ["chain" in load_pipeline(run.out)(**case) for run in (tiny_run, paper_run)] == [False, True]

@@ -78,6 +78,7 @@ def test_the_server_gets_record_outcome_and_key(server, journal, monkeypatch):
     assert LlmTeacher("big", server.url, max_new_tokens=50).write(CASES[:1], journal) == {"a": RATIONALE}
     [request] = server.requests
     expected = {"path": "/v1/chat/completions", "key": "Bearer made-up", "model": "big", "max_tokens": 50}
+    expected["chat_template_kwargs"] = {"enable_thinking": False}
     assert expected.items() <= request.items()
     assert all(part in request["messages"][0]["content"] for part in [*CASES[0].findings, QUESTION, "answer is Yes"])
     assert "made-up" not in journal.read_text()

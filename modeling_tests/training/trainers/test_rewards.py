@@ -1,7 +1,11 @@
 import pytest
 
-from transformers_gloc.training.settings import Reward
-from transformers_gloc.training.trainers.rewards import correctness_reward, evidence_reward, format_reward, total_reward
+from transformers_gloc.training.trainers.rewards import (
+    correctness_reward,
+    evidence_reward,
+    format_reward,
+    gloc_ehr_reward,
+)
 
 CREDITS = {"Serum lactate, high": 0.8, "Sepsis": 0.6, "Serum sodium, low": 0.4, "Anemia": 0.2, "Patient died twice": 1}
 
@@ -12,8 +16,8 @@ def response(*bullets, reasoning="It looks grave.", answer="<answer>Yes</answer>
 
 
 def test_correctness():
-    assert [correctness_reward(response("Sepsis"), label) for label in (True, False)] == [1, -1]
-    assert [correctness_reward("<answer> No </answer>", label) for label in (True, False)] == [-1, 1]
+    assert correctness_reward([response("Sepsis")] * 2, [True, False]) == [1, -1]
+    assert correctness_reward(["<answer> No </answer>"] * 2, [True, False]) == [-1, 1]
 
 
 @pytest.mark.parametrize(
@@ -30,7 +34,7 @@ def test_correctness():
     ],
 )
 def test_format(completion, score):
-    assert format_reward(completion) == score
+    assert format_reward([completion])[0] == score
 
 
 @pytest.mark.parametrize(
@@ -47,15 +51,15 @@ def test_format(completion, score):
     ],
 )
 def test_evidence(bullets, score):
-    assert evidence_reward(response(*bullets), CREDITS) == pytest.approx(score)
+    assert evidence_reward([response(*bullets)], [CREDITS])[0] == pytest.approx(score)
 
 
 def test_an_unsupported_bullet_can_cost_credit():
-    assert evidence_reward(response("Sepsis", "Gout"), CREDITS, penalty=2) == pytest.approx(-0.35)
+    assert evidence_reward([response("Sepsis", "Gout")], [CREDITS], unsupported_penalty=2)[0] == pytest.approx(-0.35)
 
 
 def test_only_the_papers_rule_credits_a_one_word_bullet():
-    assert evidence_reward(response("Lactate"), CREDITS, containment=True) == pytest.approx(0.2)
+    assert evidence_reward([response("Lactate")], [CREDITS], containment=True)[0] == pytest.approx(0.2)
 
 
 @pytest.mark.parametrize(
@@ -73,4 +77,4 @@ def test_only_the_papers_rule_credits_a_one_word_bullet():
     ],
 )
 def test_total(completion, label, score):
-    assert total_reward(completion, label, CREDITS, Reward()) == pytest.approx(score)
+    assert gloc_ehr_reward([completion], [label], [CREDITS])[0] == pytest.approx(score)

@@ -3,24 +3,20 @@ from copy import deepcopy
 import pytest
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
-from trl import SFTConfig
 
 from modeling_tests import tiny
 from transformers_gloc.models.answer_scoring import answer_log_odds
 from transformers_gloc.models.ehr_positions import pad_positions
 from transformers_gloc.models.modeling_ehr_memory import Selection
-from transformers_gloc.training.examples.sampling import Examples
-from transformers_gloc.training.settings import Loop
 from transformers_gloc.training.tokenizer import train_tokenizer
-from transformers_gloc.training.trainers.loop import make_arguments
-from transformers_gloc.training.trainers.sft import Objective, TextExample, TextTrainer, collate_text
+from transformers_gloc.training.trainers.sft import GlocEhrSFTCollator, GlocEhrSFTConfig, GlocEhrSFTTrainer, TextExample
 
 
 def plain_loss(model, text, examples, goal):
     """One example at a time, with a pass for each loss."""
     tokens, answers, positions = [], [], []
     for example in examples:
-        memory = model.model.encode_records(Selection(soft=goal.soft), **pad_positions([example.positions]))
+        memory = model.model.encode_records(Selection(soft=goal.soft_selection), **pad_positions([example.positions]))
         is_marked = torch.tensor([float(place in example.marked) for place in range(len(example.positions))])
         positions.append(binary_cross_entropy_with_logits(memory.selector_logits[0], is_marked, reduction="none"))
         target, answer = example.target(text), len(example.response)
@@ -48,15 +44,12 @@ def test_one_packed_pass_gives_the_loss_and_gradients_of_plain_ones(processor, t
         TextExample(record, text.prompt("Q" * size), text.chain(["Gout"] * size, "So."), [size], probability)
         for size, record in enumerate(records, 1)
     ]
-    goal = Objective(soft=True, selector_weight=0.7, answer_weight=2, replay_weight=3)
-    own = {"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
-    arguments = make_arguments(SFTConfig, Loop(bf16=False), tmp_path, 1, 0, None, **own)
-    trainer = TextTrainer(
-        model, arguments, objective=goal, text=text, **Examples([(0, 0)], [], dict).trainer_arguments()
-    )
+    weights = {"selector_weight": 0.7, "answer_weight": 2, "replay_weight": 3}
+    goal = GlocEhrSFTConfig(tmp_path, bf16=False, trained_parts=None, soft_selection=True, **weights)
+    trainer = GlocEhrSFTTrainer(model, goal, train_dataset=[{}], processing_class=processor)
     results = []
     for network, loss in (
-        (model, trainer.compute_loss(model, collate_text(examples, text))),
+        (model, trainer.compute_loss(model, GlocEhrSFTCollator(processor)(examples))),
         (plain, plain_loss(plain, text, examples, goal)),
     ):
         loss.backward()

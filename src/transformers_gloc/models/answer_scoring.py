@@ -1,51 +1,50 @@
-"""The log-odds of Yes against No at the answer tag, and how they depend on each finding."""
+"""The log-odds of Yes against No at the answer tag."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from transformers import PreTrainedModel
 
 from .modeling_ehr_memory import EhrMemory
-from .record_sharing import POSITIONS_A_PASS, start_reading
+from .record_sharing import prefill
 from .response_format import NO, YES, ResponseFormat
+
+
+def yes_no_log_odds(
+    model: PreTrainedModel, text: ResponseFormat, states_for: Callable[[tuple[int, ...]], torch.Tensor]
+) -> torch.Tensor:
+    """`(rows,)`: the mean token log-likelihood of Yes less that of No.
+
+    `states_for(word)` gives the `(rows, len(word), hidden_size)` final hidden states that predict the word's tokens.
+    The head runs in float32, because bfloat16 rounds a logit of 16 to a multiple of 0.125.
+    """
+    weight, words = model.lm_head.weight, (text.encode(YES), text.encode(NO))
+    # Answers of one token each, as in most tokenizers, share their state and their softmax's denominator.
+    is_short = len(words[0]) == len(words[1]) == 1
+    states = [states_for(word).float() for word in words[: 1 if is_short else 2]]
+    with torch.autocast(weight.device.type, enabled=False):
+        if is_short:
+            return states[0][:, 0] @ (weight[words[0][0]].float() - weight[words[1][0]].float())
+        yes, no = (
+            (state @ weight.float().T).log_softmax(-1)[:, range(len(word)), word].mean(-1)
+            for state, word in zip(states, words, strict=True)
+        )
+        return yes - no
 
 
 def answer_log_odds(
     model: PreTrainedModel, text: ResponseFormat, prefixes: Sequence[list[int]], memory: EhrMemory | None
 ) -> torch.Tensor:
-    """`(rows,)`: the mean token log-likelihood of Yes less that of No, after prefixes that end in the answer tag."""
-    log_probs: dict[tuple[int, ...], torch.Tensor] = {}
-    scores = []
-    for word in (text.encode(YES), text.encode(NO)):
-        # Answers of one token each, as in most tokenizers, share a pass.
-        if (lead := word[:-1]) not in log_probs:
-            inputs = start_reading(model, text, [[*prefix, *lead] for prefix in prefixes], memory)
-            logits = model(**inputs, logits_to_keep=len(word), use_cache=False).logits
-            log_probs[lead] = logits.float().log_softmax(-1)
-        scores.append(log_probs[lead][:, range(len(word)), word].mean(-1))
-    return scores[0] - scores[1]
+    """`(rows,)`: the log-odds of Yes after `prefixes` that end in the answer tag."""
+
+    def states_for(word: tuple[int, ...]) -> torch.Tensor:
+        return prefill(model, text, [[*prefix, *word[:-1]] for prefix in prefixes], memory).states[:, -len(word) :]
+
+    return yes_no_log_odds(model, text, states_for)
 
 
-@torch.no_grad()
-def log_odds_without(
-    model: PreTrainedModel,
-    text: ResponseFormat,
-    prompts: Sequence[list[int]],
-    ehr_inputs: dict[str, torch.Tensor],
-    removals: Sequence[Sequence[list[int]]],
-) -> list[list[float]]:
-    """For each record, the direct log-odds with each of its lists of positions removed in turn."""
-    jobs = [(record, positions) for record, lists in enumerate(removals) for positions in lists]
-    size = max(1, POSITIONS_A_PASS // max(ehr_inputs["ehr_attention_mask"].shape[1], len(prompts[0])))
-    results: list[list[float]] = [[] for _ in removals]
-    for start in range(0, len(jobs), size):
-        batch = jobs[start : start + size]
-        records = [record for record, _ in batch]
-        inputs = {name: tensor[records] for name, tensor in ehr_inputs.items()}
-        rows = [row for row, (_, positions) in enumerate(batch) for _ in positions]
-        inputs["ehr_attention_mask"][rows, [p for _, positions in batch for p in positions]] = False
-        prefixes = [prompts[record] + text.chain() for record in records]
-        log_odds = answer_log_odds(model, text, prefixes, model.base_model.encode_records(**inputs))
-        for record, value in zip(records, log_odds.tolist(), strict=True):
-            results[record].append(value)
-    return results
+def direct_log_odds(
+    model: PreTrainedModel, text: ResponseFormat, prompts: Sequence[list[int]], memory: EhrMemory
+) -> torch.Tensor:
+    """`(rows,)`: the log-odds of Yes straight after `prompts`, with no chain."""
+    return answer_log_odds(model, text, [prompt + text.chain() for prompt in prompts], memory)

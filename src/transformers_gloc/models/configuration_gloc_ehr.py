@@ -45,14 +45,16 @@ class GlocEhrConfig(Qwen3Config):
         global_memory_size: Learned queries of the resampler, and so copies of the placeholder in a prompt.
         local_memory_size: Positions that the selector keeps.
         local_text_tokens: A local slot also carries the backbone's embeddings of this many tokens of its finding,
-            and the local route starts as a copier of them. The paper has none.
+            and the local cross-attention starts as the identity, so it copies them. The paper has none.
         global_layers, local_layers: Blocks, counted from 0, after which each route cross-attends. By default they
             lie at the paper's fractions of the depth. An empty list removes the route.
         use_mean_state: The resampler's queries start with a projection of the mean of the encoder's states.
         use_pointer: The token after the global memory also carries the test that the question names.
         gate_init: Starting logit of every cross-attention gate.
         selector_temperature: Temperature of the softmax that weighs positions in soft selection.
-        trained_on, trained_at: The name of the source that trained the checkpoint, and a digest that recognises it.
+        answer_after_chain: The pipeline gives the answer after a chain, as the paper does, and not the direct one.
+        explains: False for a checkpoint from before SFT, which cannot give evidence.
+        trained_on, trained_at: The name of the source that trained the checkpoint, and that site's fingerprint.
         data_terms: Whether that source is "simulated", "open", "credentialed" or of "unknown" terms.
         data_origins: The title, terms and credit of that source, then of any that it was adapted to.
         description_backbone: The pretrained model that embedded the descriptions. With None, it was trained from
@@ -97,6 +99,9 @@ class GlocEhrConfig(Qwen3Config):
     use_pointer: bool = False
     gate_init: float = -2.0
     selector_temperature: float = 1.0
+
+    answer_after_chain: bool = False
+    explains: bool = True
 
     format_version: int = FORMAT_VERSION
     trained_on: str | None = None

@@ -5,7 +5,7 @@ hypernatremia share 88% of theirs. Only the standard library is imported, becaus
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 Words = tuple[str, ...]
 
 _WORD = re.compile(r"[<>]?(?:(?<!\w)-)?\d+(?:\.\d+)?(?!\w)\+*|\w+(?:[+-](?![\w ]))?|[,;()\[\]%#]")
-_NUMBER = re.compile(r"[<>]?-?\d+(?:\.\d+)?\+*")
+NUMBER = re.compile(r"[<>]?-?\d+(?:\.\d+)?\+*")
 _REWRITES: list[tuple[re.Pattern[str], Any]] = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
@@ -39,7 +39,7 @@ _OTHER_QUALIFIERS = {
     "positive": ["positive"],
     "negative": ["negative"],
 }
-_QUALIFIERS: dict[Words, str] = {
+QUALIFIERS: dict[Words, str] = {
     **{(word,): level for level, words in _LEVELS.items() for word in words.split()},
     **{
         (adverb, word): f"very {level}"
@@ -49,34 +49,32 @@ _QUALIFIERS: dict[Words, str] = {
     },
     **{tuple(wording.split()): name for name, wordings in _OTHER_QUALIFIERS.items() for wording in wordings},
 }
-_LONGEST_QUALIFIER = max(map(len, _QUALIFIERS))
+_LONGEST_QUALIFIER = max(map(len, QUALIFIERS))
 
 
-def _word_set(words: str) -> frozenset[str]:
+def word_set(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
-_PUNCTUATION = _word_set(", ; ( ) [ ]")
-_LINKS = _word_set("is are was were remain of at")
-_STOP = _PUNCTUATION | _LINKS | _word_set("the an and or on to in by for with due has had patient unspecified")
-_NEGATIONS = _word_set("no not without never denie denied absent absence excluded ruled")
+_PUNCTUATION = word_set(", ; ( ) [ ]")
+LINKS = word_set("is are was were remain of at")
+STOP = _PUNCTUATION | LINKS | word_set("the an and or on to in by for with due has had patient unspecified")
+_NEGATIONS = word_set("no not without never denie denied absent absence excluded ruled")
 # Words that a bullet may add or leave out without changing its claim.
-_GENERIC = _word_set("serum plasma blood level value count result measurement concentration score therapy use")
+GENERIC = word_set("serum plasma blood level value count result measurement concentration score therapy use")
 # Words that only narrow a name: a bullet that leaves them out says less, but nothing false.
-_NARROWING = _word_set(
+_NARROWING = word_set(
     "acute chronic essential primary severe moderate mild invasive noninvasive systolic diastolic mean arterial "
     "total body left right bilateral mellitus initial encounter other personal"
 )
 # What follows one of these, or stands in brackets, is detail that a bullet may leave out.
-_TAIL_OPENERS = _word_set("with without due in by stage")
+_TAIL_OPENERS = word_set("with without due in by stage")
 # A test with no specimen is read as a blood test, so any other specimen must be stated.
-_SPECIMENS = _word_set("urine csf cerebrospinal pleural peritoneal synovial stool sputum fluid")
-# Ordinary words of reasoning, which a large vocabulary also holds as the names of concepts.
-_PROSE = _word_set("risk answer yes no record finding evidence stay outcome death readmission hospital other")
+_SPECIMENS = word_set("urine csf cerebrospinal pleural peritoneal synovial stool sputum fluid")
 
 
 @lru_cache(maxsize=1 << 16)
-def _words(text: str) -> Words:
+def claim_words(text: str) -> Words:
     """Lower-case singular words, numbers and the punctuation that divides a name."""
     text = text.casefold().strip().removesuffix(".")
     for pattern, replacement in _REWRITES:
@@ -84,19 +82,19 @@ def _words(text: str) -> Words:
     return tuple(re.sub(r"(?<=\w\w[^siu])s$", "", word) for word in _WORD.findall(text))
 
 
-def _qualifier_at(words: Words, *, end: bool) -> tuple[str | None, int]:
+def qualifier_at(words: Words, *, end: bool) -> tuple[str | None, int]:
     """The qualifier that starts or ends `words`, and its length in words."""
     for size in range(min(_LONGEST_QUALIFIER, len(words)), 0, -1):
-        if qualifier := _QUALIFIERS.get(words[-size:] if end else words[:size]):
+        if qualifier := QUALIFIERS.get(words[-size:] if end else words[:size]):
             return qualifier, size
     return None, 0
 
 
-def _split_qualifier(words: Words) -> tuple[Words, str | None]:
+def split_qualifier(words: Words) -> tuple[Words, str | None]:
     """A finding's name and its closing qualifier: a level, a trend, a course, a result or a number."""
-    if words[-2:-1] == (",",) and _NUMBER.fullmatch(words[-1]):
+    if words[-2:-1] == (",",) and NUMBER.fullmatch(words[-1]):
         return words[:-2], words[-1]
-    qualifier, size = _qualifier_at(words[:-1] if words[-1:] == (")",) else words, end=True)
+    qualifier, size = qualifier_at(words[:-1] if words[-1:] == (")",) else words, end=True)
     if qualifier is None:
         return words, None
     name = words[: -size - (words[-1] == ")")]
@@ -114,9 +112,9 @@ class _Claim:
 
 @lru_cache(maxsize=1 << 17)
 def _parse(text: str) -> _Claim:
-    name, qualifier = _split_qualifier(_words(_UNSPECIFIED_PART.sub("", text)))
+    name, qualifier = split_qualifier(claim_words(_UNSPECIFIED_PART.sub("", text)))
     if qualifier is None:
-        qualifier, size = _qualifier_at(name, end=False)
+        qualifier, size = qualifier_at(name, end=False)
         name = name[size:]
     terms: set[str] = set()
     required: set[str] = set()
@@ -130,12 +128,12 @@ def _parse(text: str) -> _Claim:
         in_detail = in_brackets or in_tail
         if word in _NEGATIONS:
             in_negation, negated = True, negated or not in_detail
-        elif word not in _STOP:
+        elif word not in STOP:
             term = f"not {word}" if in_negation else word
             terms.add(term)
             if word in _SPECIMENS or not (in_detail or word in _NARROWING):
                 required.add(term)
-    specific = frozenset(terms - _GENERIC)
+    specific = frozenset(terms - GENERIC)
     if qualifier is not None:
         terms.add(f"={qualifier}")
     return _Claim(qualifier, frozenset(terms), specific, specific & required, negated)
@@ -178,82 +176,3 @@ def match_bullets(
         return scores.index(max(scores)) if any(scores) else None
 
     return [best(bullet) for bullet in bullets]
-
-
-def _wordings(name: Words) -> set[Words]:
-    """A name as written, and without the empty words around it: "lactate" for "serum lactate"."""
-    end = next((index for index in range(len(name)) if name[index : index + 2] == (",", "unspecified")), len(name))
-    core = [index for index in range(end) if name[index] not in _GENERIC and name[index] not in _STOP]
-    return {name, name[core[0] : core[-1] + 1]} if core else {name} - {()}
-
-
-class MentionChecker:
-    """Finds the findings that a sentence of reasoning names although the evidence does not cite them.
-
-    >>> checker = MentionChecker(["Serum lactate", "Heart rate"])
-    >>> checker.unsupported("Serum lactate and heart rate raise the risk.", ["Serum lactate, high"])
-    ['Heart rate']
-    """
-
-    def __init__(self, known_names: Iterable[str]) -> None:
-        self._names: dict[Words, str] = {}
-        for name in known_names:
-            for wording in _wordings(_words(name)):
-                if wording not in _QUALIFIERS and set(wording) - _PROSE - _STOP - _GENERIC:
-                    self._names[wording] = name if wording == _words(name) else self._names.get(wording, name)
-        self._longest = max(map(len, self._names), default=0)
-
-    def unsupported(self, sentence: str, evidence: Sequence[str]) -> list[str]:
-        """The known names in `sentence` that `evidence` lacks; "<name>, <qualifier>" where the level differs."""
-        words = _words(sentence)
-        cited = self._cited(evidence)
-        spans = list(self._spans(words, cited))
-        covered = {index for start, end in spans if words[start:end] in cited for index in range(start, end)}
-        starts = {start for start, _ in spans}
-        problems, reached = [], 0
-        for start, end in spans:
-            if end <= reached:
-                continue
-            wording, before, reached = words[start:end], words[reached:start], end
-            name = self._names.get(wording, " ".join(wording))
-            if wording in cited:
-                stated = _stated_after(words, end, starts, cited[wording]) or _qualifier_at(before, end=True)[0]
-                if stated is not None and stated not in cited[wording]:
-                    problems.append(f"{name}, {stated}")
-            elif any(index not in covered and words[index] not in _STOP | _GENERIC for index in range(start, end)):
-                problems.append(name)
-        return list(dict.fromkeys(problems))
-
-    def _cited(self, evidence: Sequence[str]) -> dict[Words, set[str | None]]:
-        """Every wording of a cited name, with the qualifiers that it is cited with."""
-        cited: dict[Words, set[str | None]] = {}
-        for text in evidence:
-            name, qualifier = _split_qualifier(_words(text))
-            # The name may also end before a text value, or in a word that looks like a qualifier.
-            others = [_words(text), *(name[:index] for index, word in enumerate(name) if word == ",")]
-            for form in (name, *(form for form in others if form in self._names)):
-                for wording in _wordings(form):
-                    cited.setdefault(wording, set()).add(qualifier)
-        return cited
-
-    def _spans(self, words: Words, cited: dict[Words, set[str | None]]) -> Iterator[tuple[int, int]]:
-        """Where known or cited names stand, from left to right and the longest first."""
-        longest = max([self._longest, *map(len, cited)])
-        for start in range(len(words)):
-            for end in range(min(len(words), start + longest), start, -1):
-                if words[start:end] in cited or words[start:end] in self._names:
-                    yield start, end
-
-
-def _stated_after(words: Words, index: int, name_starts: set[int], cited_with: set[str | None]) -> str | None:
-    """The qualifier that a sentence gives to the name ending at `index`: "lactate, high" or "lactate is high"."""
-    while index < len(words) and (words[index] in _LINKS or words[index] in _GENERIC or words[index] in ",("):
-        index += 1
-    rest = words[index:]
-    if rest and _NUMBER.fullmatch(rest[0]) and index not in name_starts:
-        return rest[0] if any(_NUMBER.fullmatch(qualifier or "") for qualifier in cited_with) else None
-    qualifier, size = _qualifier_at(rest, end=False)
-    # In "lactate, low urine output" and "lactate increased the risk" the word is not about lactate.
-    if index in name_starts or index + size in name_starts or rest[size : size + 1] in (("the",), ("risk",)):
-        return None
-    return qualifier

@@ -8,10 +8,12 @@ from transformers.models.qwen3.modeling_qwen3 import eager_attention_forward
 from .configuration_gloc_ehr import GlocEhrConfig
 
 KeyValues = tuple[torch.Tensor, torch.Tensor]
+#: Added to the score of a key that must not be attended to. It fits in float16.
+MASKED = -3e4
 
 
 class EhrAttention(nn.Module):
-    """Multi-head attention with no order among the keys. Keys are made apart, so that callers can keep them."""
+    """Multi-head attention with no order among the keys. Keys are projected separately, so they can be cached."""
 
     is_causal = False
     num_key_value_groups = 1
@@ -37,7 +39,10 @@ class EhrAttention(nn.Module):
         """
         keys, values = key_values
         queries = self.q_proj(hidden_states).view(len(keys), -1, self.num_heads, keys.shape[-1]).transpose(1, 2)
-        bias = None if mask is None else mask[:, None, None].to(queries.dtype).log().clamp(min=-1e9)
+        bias = None if mask is None else mask[:, None, None].to(queries.dtype).log().clamp(min=MASKED)
+        if bias is not None and bias.requires_grad and not queries.requires_grad:
+            # On a GPU, SDPA's backward pass faults when only the mask needs a gradient (pytorch issue 148476).
+            queries.requires_grad_()
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
         output, _ = attend(self, queries, keys, values, bias, scaling=keys.shape[-1] ** -0.5)
         return self.o_proj(output.reshape(hidden_states.shape))

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, Cache, DynamicCache
 from transformers import initialization as init
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.masking_utils import create_causal_mask
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.models.qwen3.modeling_qwen3 import (
     Qwen3Attention,
     Qwen3DecoderLayer,
@@ -75,7 +75,7 @@ class GlocEhrPreTrainedModel(GuardedUpload, CheckedModel, Qwen3PreTrainedModel):
         if isinstance(module, GatedCrossAttention):
             init.constant_(module.gate, self.config.gate_init)
             if module.starts_as_copier:
-                # A name then finds the slot that holds it, whose other words raise their own logits.
+                # Attention starts as the identity, so it copies the words of the slot that is most like the query.
                 attention, identity = module.attention, torch.eye(self.config.hidden_size)
                 init.copy_(attention.q_proj.weight, identity)
                 init.copy_(attention.kv_proj.weight, identity.repeat(2, 1))
@@ -169,11 +169,7 @@ class GlocEhrModel(GlocEhrPreTrainedModel, Qwen3Model):
         ehr_memory: EhrMemory | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        """Qwen3's forward pass, with the record as `ehr_*` tensors or as the `ehr_memory` made from them.
-
-        With neither, this is the plain backbone. A memory of n records serves a multiple of n rows, each record's
-        rows being consecutive.
-        """
+        """The final hidden states, from the arguments of `GlocEhrForCausalLM.forward`."""
         if ehr_inputs := pop_ehr_inputs(kwargs):
             ehr_memory = self.encode_records(**ehr_inputs)
         is_start = cache is None or cache.get_seq_length() == 0
@@ -216,6 +212,16 @@ class GlocEhrModel(GlocEhrPreTrainedModel, Qwen3Model):
 
 
 class GlocEhrForCausalLM(GlocEhrPreTrainedModel, Qwen3ForCausalLM):
+    """GLoC-EHR (arXiv 2610.01076): a Qwen3 language model that reads a patient's record.
+
+    An encoder reads the record. A resampler turns its states into the global memory, which replaces the `<EMR>` tokens
+    of the prompt, and a selector keeps some of them as the local memory. Gated cross-attention reads both.
+    For a calibrated answer with evidence, use the `ehr-question-answering` pipeline.
+
+    Args:
+        config ([`GlocEhrConfig`]): The sizes of the backbone and of the EHR modules.
+    """
+
     def __init__(self, config: GlocEhrConfig):
         Qwen3PreTrainedModel.__init__(self, config)
         self.model = GlocEhrModel(config)
@@ -223,6 +229,68 @@ class GlocEhrForCausalLM(GlocEhrPreTrainedModel, Qwen3ForCausalLM):
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.generation_config.suppress_tokens = [config.ehr_token_id]
         self.post_init()
+
+    def forward(
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        position_ids: torch.Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: torch.Tensor | None = None,
+        labels: torch.Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | torch.Tensor = 0,
+        ehr_memory: EhrMemory | None = None,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast:
+        """`Qwen3ForCausalLM.forward`, with a record for each row. With no record, it is the plain backbone.
+
+        [`GlocEhrProcessor`] makes all the inputs. The arguments from `input_ids` to `logits_to_keep` are Qwen3's. With
+        a record, each row of `input_ids` holds `config.global_memory_size` copies of `<EMR>`.
+
+        Args:
+            ehr_input_ids (`torch.LongTensor` of shape `(records, positions)`):
+                Each position's finding, which is a concept with its level.
+            ehr_attention_mask (`torch.BoolTensor` of shape `(records, positions)`):
+                False at padding.
+            ehr_concept_ids, ehr_type_ids (`torch.LongTensor` of shape `(records, positions)`):
+                The concept without its level, and the type of event.
+            ehr_date_ranks (`torch.LongTensor` of shape `(records, positions)`):
+                The rank of the date or, where events are pooled, of the stay. The latest is 0.
+            ehr_ages (`torch.FloatTensor` of shape `(records, positions)`):
+                The patient's age in centuries from 50 years, and 0 where it is unknown.
+            ehr_values (`torch.FloatTensor` of shape `(records, positions, statistics)`, *optional*):
+                Where events are pooled, the ranks of their statistics, from -1 to 1.
+            ehr_asked (`torch.LongTensor` of shape `(rows, 2)`, *optional*):
+                The position of the test that the question names, and -1 for low, 1 for high or 0 for no test.
+            ehr_memory (`EhrMemory`, *optional*):
+                The result of `model.base_model.encode_records`, in place of the tensors above. A memory of n records
+                serves any multiple of n rows, in which each record's rows are consecutive.
+
+        Returns:
+            `CausalLMOutputWithPast`, with `logits` of shape `(rows, tokens, vocab_size)`, and a `loss` if there are
+            `labels`.
+
+        Example:
+
+        ```python
+        model, processor = GlocEhrForCausalLM.from_pretrained(path), GlocEhrProcessor.from_pretrained(path)
+        inputs = processor(text=["Will this patient die in hospital?"], records=[record], prediction_time=time)
+        logits = model(**inputs).logits
+        ```
+        """
+        return super().forward(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=kwargs.pop("past_key_values", cache),
+            inputs_embeds=inputs_embeds,
+            labels=labels,
+            use_cache=use_cache,
+            logits_to_keep=logits_to_keep,
+            ehr_memory=ehr_memory,
+            **kwargs,
+        )
 
     @classmethod
     def from_backbone(cls, name_or_path: str | os.PathLike, **settings: Any) -> "GlocEhrForCausalLM":

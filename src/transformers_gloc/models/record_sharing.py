@@ -1,8 +1,7 @@
 """Work that the questions on one record share: its encoding, and the prompt up to the end of its memory."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 from transformers import DynamicCache, PreTrainedModel
@@ -34,43 +33,56 @@ def encode_once(model: PreTrainedModel, batch: Sequence[Positions]) -> EhrMemory
     return model.base_model.encode_records(ehr_record_ids=record_ids, ehr_states=states.to(model.dtype), **inputs)
 
 
-def start_reading(
-    model: PreTrainedModel, text: ResponseFormat, rows: Sequence[list[int]], memory: EhrMemory | None
-) -> dict[str, Any]:
-    """The inputs of the forward pass that ends in each row's last token.
+@dataclass
+class Prefill:
+    """Rows of tokens that the decoder has read.
 
-    Where rows share a record and open alike, that opening has been read once a record, and lies in `cache`.
+    Attributes:
+        states: `(rows, tokens, hidden_size)`, the final hidden states. Each row's last token is in the last column.
+        mask: `(rows, tokens in the cache)`, 0 at padding.
+        cache, memory: What the next token of each row attends to.
     """
-    device = model.lm_head.weight.device
-    if memory is None or len(memory.record_ids) != len(rows) or not (shared := _opening(text, rows, memory)):
-        return {**text.pad(rows, device), "ehr_memory": memory}
-    _, record_of = memory.record_ids.unique(return_inverse=True)
-    firsts = record_of.new_empty(int(record_of.max()) + 1).scatter_(
-        0, record_of, torch.arange(len(rows), device=device)
-    )
-    once, cache = memory[firsts], DynamicCache(config=model.config)
-    opening = torch.tensor(rows[0][: shared + 1], device=device)
-    model.base_model(opening[:-1].expand(len(firsts), -1), cache=cache, use_cache=True, ehr_memory=once)
-    cache.batch_select_indices(record_of)
 
-    # The padding comes after the token that follows the memory, which carries the test that was asked about.
-    rest = text.pad([row[shared + 1 :] for row in rows], device)
-    opening = torch.tensor([row[: shared + 1] for row in rows], device=device)
-    mask = torch.cat([torch.ones_like(opening), rest["attention_mask"]], dim=1)
-    embeddings = model.base_model.embed_prompts(torch.cat([opening, rest["input_ids"]], dim=1), memory)
-    return {
-        "inputs_embeds": embeddings[:, shared:],
-        "attention_mask": mask,
-        "position_ids": (mask.cumsum(1) - 1)[:, shared:],
-        "cache": cache,
-        "ehr_memory": once[record_of],
-    }
+    states: torch.Tensor
+    mask: torch.Tensor
+    cache: DynamicCache | None
+    memory: EhrMemory | None
 
 
-def _opening(text: ResponseFormat, rows: Sequence[list[int]], memory: EhrMemory) -> int:
-    """How many tokens, to the end of the memory, all rows have in common. 0 with no record to share, or in training."""
-    opening = [*text.before, *text.placeholder]
-    is_shared = not torch.is_grad_enabled() and len(memory.record_ids.unique()) < len(rows)
-    return len(opening) * (
-        is_shared and all(row[: len(opening)] == opening and row[len(opening) + 1 :] for row in rows)
-    )
+def prefill(
+    model: PreTrainedModel,
+    text: ResponseFormat,
+    rows: Sequence[list[int]],
+    memory: EhrMemory | None,
+    use_cache: bool = False,
+) -> Prefill:
+    """Run the decoder over `rows`. A prefix that the rows of one record have in common is computed once."""
+    device, shared = model.lm_head.weight.device, _shared_prefix_length(text, rows, memory)
+    cache = DynamicCache(config=model.config) if use_cache or shared else None
+    if memory is None or not shared:
+        inputs = text.pad(rows, device)
+        mask = inputs.pop("attention_mask")
+    else:
+        _, record_of = memory.record_ids.unique(return_inverse=True)
+        firsts = record_of.new_empty(int(record_of.max()) + 1)
+        once = memory[firsts.scatter_(0, record_of, torch.arange(len(rows), device=device))]
+        # The padding comes after the token that follows the memory, which carries the test that was asked about.
+        prefixes = torch.tensor([row[: shared + 1] for row in rows], device=device)
+        model.base_model(prefixes[:1, :-1].expand(len(firsts), -1), cache=cache, use_cache=True, ehr_memory=once)
+        cache.batch_select_indices(record_of)  # type: ignore[union-attr]
+        rest = text.pad([row[shared + 1 :] for row in rows], device)
+        mask = torch.cat([torch.ones_like(prefixes), rest["attention_mask"]], dim=1)
+        embeddings = model.base_model.embed_prompts(torch.cat([prefixes, rest["input_ids"]], dim=1), memory)
+        inputs, memory = {"inputs_embeds": embeddings[:, shared:]}, once[record_of]
+    inputs |= {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, shared:]}
+    outputs = model.base_model(**inputs, cache=cache, use_cache=cache is not None, ehr_memory=memory)
+    return Prefill(outputs.last_hidden_state, mask, cache, memory)
+
+
+def _shared_prefix_length(text: ResponseFormat, rows: Sequence[list[int]], memory: EhrMemory | None) -> int:
+    """The tokens up to the end of the memory. It is 0 where no rows share a record, and where a gradient is needed."""
+    if memory is None or torch.is_grad_enabled() or not len(memory.record_ids.unique()) < len(memory.record_ids):
+        return 0
+    prefix = [*text.before, *text.placeholder]
+    is_common = all(row[: len(prefix)] == prefix and row[len(prefix) + 1 :] for row in rows)
+    return len(prefix) if is_common and len(memory.record_ids) == len(rows) else 0

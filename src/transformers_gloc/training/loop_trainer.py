@@ -1,4 +1,8 @@
-"""The base of every trainer: one loss function that is right in one process, under DDP and under FSDP2."""
+"""The base of every trainer: one loss function that is right in one process, under DDP and under FSDP2.
+
+All that this package needs of the private parts of transformers' `Trainer` and of accelerate is in this file, each
+with its reason. Those of TRL's `GRPOTrainer` are in `trainers/grpo.py`. setup.cfg pins the minor versions of all three.
+"""
 
 import os
 from collections.abc import Callable, Iterator
@@ -80,13 +84,21 @@ class LoopTrainer(Trainer):
             block.reshard()
             block.set_reshard_after_forward(True)
 
+    def release_model(self) -> None:
+        """TRL and accelerate wrap the `forward` of the instance, and have no public way to undo all of that."""
+        for patched in ("forward", "_original_forward", "_is_accelerate_prepared"):
+            vars(self.given_model).pop(patched, None)
+
     def create_accelerator_and_postprocess(self) -> None:
+        # With several GPUs in one process, `Trainer` would use DataParallel, which cannot split an encoded record.
+        self.args._n_gpu = min(self.args.n_gpu, 1)
         if wants_fsdp() and self.args.use_cpu:
             # FSDP2 runs on a CPU, but accelerate turns it on only for what it takes to be GPUs.
             PartialState().distributed_type = DistributedType.MULTI_GPU
         super().create_accelerator_and_postprocess()
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        """Shard the model here, since accelerate's rules fail on a CPU and on weights that get no gradient."""
         if not self.is_fsdp_enabled:
             return super()._prepare_for_training(*args, **kwargs)
         for module in (*_blocks(self.model), self.model):

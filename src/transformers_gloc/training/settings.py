@@ -206,6 +206,8 @@ class Rationales(Augmentation):
     url: str | None = None
     allowed_hosts: list[str] = []
     max_new_tokens: PositiveInt = 512
+    #: More fields for each request to `url`. By default they turn off the thinking of Qwen3.
+    extra_body: dict[str, Any] | None = None
 
 
 class Sft(ModelLoop):
@@ -295,6 +297,8 @@ class ZeroShot(Section):
 
 
 class Baselines(Section):
+    #: A system that is fitted by cross-validation learns from a seeded sample of at most this many cases a task.
+    training_cases: PositiveInt = 100_000
     systems: list[System] = ["lightgbm_counts", "lightgbm_summaries"]
     #: Of patients, for LightGBM and for the penalty of a logistic regression.
     folds: Annotated[int, Field(ge=2)] = 5
@@ -310,6 +314,8 @@ class Baselines(Section):
 
 
 class Evaluation(Section):
+    #: Held-out cases a task that are also answered with a chain. With more cases, a seeded sample is.
+    chain_cases: PositiveInt = 5000
     #: Held-out cases a task on which evidence is measured.
     evidence_cases: NonNegativeInt = 500
     #: Also run the interventions: deletion, slots, routes and the local budget.

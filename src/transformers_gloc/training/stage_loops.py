@@ -7,7 +7,6 @@ import torch
 from scipy.special import logit
 from torch import nn
 from transformers import TrainingArguments
-from trl import SFTConfig
 
 from ..models.ehr_positions import pad_positions
 from .examples.questions import QUESTIONS_TASK
@@ -17,7 +16,7 @@ from .runner.workspace import Workspace
 from .settings import LabelLoop, ModelLoop
 from .trainers.labels import LabelTrainer, LogOdds
 from .trainers.loop import fit, make_arguments, training_only
-from .trainers.sft import Objective, TextTrainer
+from .trainers.sft import GlocEhrSFTConfig, GlocEhrSFTTrainer
 
 MAX_TUNING_CASES = 20_000
 
@@ -71,18 +70,22 @@ def train_on_text(
     model: nn.Module,
     settings: ModelLoop,
     examples: Examples,
-    objective: Objective,
     folder: Path,
     steps: int,
     description: str,
+    **objective: Any,
 ) -> None:
-    """Train in place and, if `examples` has tuning ones, keep the checkpoint with their lowest loss."""
-    data = examples.trainer_arguments()
+    """Train in place and, if `examples` has tuning ones, keep the checkpoint with their lowest loss.
+
+    `objective` holds fields of `GlocEhrSFTConfig`.
+    """
+    data, seed = examples.trainer_arguments(), workspace.recipe.seed
     stop_on = "loss" if data["eval_dataset"] else None
-    own: dict[str, Any] = {"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
-    arguments = make_arguments(SFTConfig, settings, folder, steps, workspace.recipe.seed, stop_on, **own)
+    arguments = make_arguments(
+        GlocEhrSFTConfig, settings, folder, steps, seed, stop_on, trained_parts=None, **objective
+    )
     # Top-k passes no gradient to the scores, so under plain hard selection the selector is frozen.
-    with training_only(model, settings, [] if objective.soft or objective.force_marked else ["selector"]) as can_learn:
+    has_gradient = arguments.soft_selection or arguments.force_marked
+    with training_only(model, settings, [] if has_gradient else ["selector"]) as can_learn:
         if can_learn:
-            text = workspace.processor.format
-            fit(TextTrainer(model, arguments, objective=objective, text=text, **data), description)
+            fit(GlocEhrSFTTrainer(model, arguments, processing_class=workspace.processor, **data), description)

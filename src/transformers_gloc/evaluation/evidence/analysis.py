@@ -2,6 +2,7 @@
 
 import statistics
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,21 @@ import numpy as np
 from ...data import PreparedDataset
 from ...inference.batching import Point, ask_in_batches, batch_size
 from ...models import EhrQuestionAnsweringPipeline
-from ...models.pipeline_gloc_ehr import MAX_CHAIN_TOKENS, Query, Reply
+from ...models.answering import Query, Reply
+from ...progress import progress
 from ..metrics.scores import metric_row, score_predictions
 from ..predictions import Predictions, prediction_table
-from .interventions import bullets_of, bullets_only_log_odds, concepts_of, count_deletions, count_slot_masking, probes
-from .support import Tally, count_evidence
+from .drivers import find_drivers
+from .interventions import bullets_only_log_odds, concepts_of, count_deletions, count_slot_masking, probes
+from .mentions import MentionChecker
+from .support import Tally, bullets_of, count_evidence
 
 
 class EvidenceAnalysis:
     """Gives rows of metrics.json for these systems.
 
-    `reasoning` is grounded and greedy, as users get it. `reasoning_free` is sampled freely as in the paper, and so
+    `reasoning` has the evidence that users get, and the answer after a greedy, grounded chain.
+    `reasoning_free` is sampled freely as in the paper, and so
     is `sft_free`, the checkpoint before GRPO. `free_greedy` is what the interventions are compared with. With
     several chains, `reasoning_free` is the first and `free_chain_2` the next; `free_chains` has the mean and SD of
     their scores, and `free_chains_averaged` scores their mean probability.
@@ -27,7 +32,9 @@ class EvidenceAnalysis:
 
     def __init__(self, ask: EhrQuestionAnsweringPipeline, sft: EhrQuestionAnsweringPipeline | None = None):
         self.ask, self.sft = ask, sft
-        self.max_tokens = ask.model.generation_config.max_new_tokens or MAX_CHAIN_TOKENS
+        self.max_tokens = ask.model.generation_config.max_new_tokens
+        self.checker = MentionChecker([concept.name for concept in ask.processor.vocabulary.concepts])
+        self._drivers: dict[str, list[dict[str, Any]]] = {}
         self.tally, self.random = Tally(), np.random.default_rng(0)
         self.predictions: Predictions = defaultdict(dict)
 
@@ -38,7 +45,15 @@ class EvidenceAnalysis:
         if not (cases := [(asked.point, asked.query) for batch in batches for asked in batch if asked.query]):
             return
         points, queries = map(list, zip(*cases, strict=True))
-        grounded = self._measure("reasoning", task, points, queries, self.ask)
+        grounded = []
+        for part in self._parts(len(points), f"{task}, effects"):
+            grounded += self.ask.forward(queries[part])
+        self.tally.add("reasoning", task, points, count_evidence(points, grounded, self.checker))
+        self._drivers[task] = find_drivers(points, grounded)
+        parts = self._parts(len(points), f"{task}, reasoning")
+        self._record(
+            "reasoning", task, points, [z for part in parts for z in self.ask.log_odds(queries[part], "reasoning")]
+        )
         sampled = self._measure("reasoning_free", task, points, queries, self.ask, grounded=False, seed=0)
         if chains > 1:
             runs = [sampled] + [
@@ -58,12 +73,10 @@ class EvidenceAnalysis:
                 self._measure(system, task, points, queries, self.ask, grounded=False)
         popularity = Counter(concepts_of(reply.query)[bullet] for reply in grounded for bullet in bullets_of(reply))
         log_odds = []
-        for part in self._parts(len(points)):
+        for part in self._parts(len(points), f"{task}, interventions"):
             deletions = count_deletions(self.ask, grounded[part], popularity, self.random)
             self.tally.add("reasoning", task, points[part], deletions)
-            self.tally.add(
-                "free_greedy", task, points[part], count_slot_masking(self.ask, greedy[part], self.max_tokens)
-            )
+            self.tally.add("free_greedy", task, points[part], count_slot_masking(self.ask, greedy[part]))
             log_odds += bullets_only_log_odds(self.ask, sampled[part])
         self._record("bullets_only", task, points, log_odds)
 
@@ -77,9 +90,9 @@ class EvidenceAnalysis:
         **options: Any,
     ) -> list[Reply]:
         replies = []
-        for part in self._parts(len(points)):
-            replies += ask.forward(queries[part], max_chain_tokens=self.max_tokens, **options)
-        self.tally.add(system, task, points, count_evidence(ask, points, replies))
+        for part in self._parts(len(points), f"{task}, {system}"):
+            replies += ask.answerer.after_chain(queries[part], max_chain_tokens=self.max_tokens, **options)
+        self.tally.add(system, task, points, count_evidence(points, replies, self.checker))
         self._record(system, task, points, [reply.log_odds for reply in replies])
         return replies
 
@@ -87,9 +100,13 @@ class EvidenceAnalysis:
         spec = self.ask.processor.tasks[task]
         self.predictions[system][task] = prediction_table(points, [spec.probability(z, "reasoning") for z in log_odds])
 
-    def _parts(self, count: int) -> list[slice]:
+    def _parts(self, count: int, description: str) -> Iterable[slice]:
         size = batch_size(self.ask)
-        return [slice(start, start + size) for start in range(0, count, size)]
+        return progress([slice(start, start + size) for start in range(0, count, size)], description)
+
+    def drivers(self) -> dict[str, list[dict[str, Any]]]:
+        """For each task, the findings that most drive its answers, as `find_drivers` gives them."""
+        return self._drivers
 
     def rows(self, resamples: int) -> list[dict[str, Any]]:
         """The sample's scores are named apart, so that no one compares them with those of the whole split."""

@@ -10,14 +10,10 @@ import torch
 
 from ...models import EhrQuestionAnsweringPipeline
 from ...models.answer_scoring import answer_log_odds
+from ...models.answering import Query, Reply
 from ...models.ehr_positions import pad_positions
 from ...models.grounded_decoding import write_chains
-from ...models.pipeline_gloc_ehr import Query, Reply
-from .support import Counts
-
-
-def bullets_of(reply: Reply) -> list[str]:
-    return reply.chain.bullets if reply.chain else []
+from .support import Counts, bullets_of
 
 
 def concepts_of(query: Query) -> dict[str, int]:
@@ -36,13 +32,13 @@ def count_deletions(
     """
     queries = []
     for reply in replies:
-        query, cited = reply.query, bullets_of(reply)
+        query, cited, case = reply.query, bullets_of(reply), ask.answerer.evidence_case(reply)
         concepts, uncited = concepts_of(query), [finding for finding in query.findings if finding not in cited]
         size = min(len(cited), len(uncited))
         fixed = sorted(query.findings, key=lambda finding: -popularity[concepts[finding]])
         choices: list[list[str]] = [[], cited[:size], random.permutation(uncited)[:size].tolist(), fixed[:size]]
-        queries += [_without(ask, query, findings) for findings in choices]
-    log_odds = np.reshape([reply.log_odds for reply in ask.forward(queries, explain=False)], (len(replies), 4))
+        queries += [replace(query, positions=case.positions_without(*names) or query.positions) for names in choices]
+    log_odds = np.reshape(ask.log_odds(queries, "direct"), (len(replies), 4))
     return [
         {
             "deletion_shift_cited": (cited, 1),
@@ -53,13 +49,8 @@ def count_deletions(
     ]
 
 
-def _without(ask: EhrQuestionAnsweringPipeline, query: Query, findings: list[str]) -> Query:
-    rows = query.positions.record_rows([position for finding in findings for position in query.findings[finding]])
-    return replace(query, positions=ask.processor.positions(query.cut.events[~np.isin(query.cut.events.row, rows)]))
-
-
 @torch.no_grad()
-def count_slot_masking(ask: EhrQuestionAnsweringPipeline, replies: Sequence[Reply], max_tokens: int) -> list[Counts]:
+def count_slot_masking(ask: EhrQuestionAnsweringPipeline, replies: Sequence[Reply]) -> list[Counts]:
     """The paper's intervention: mask the local slots of the cited findings, and write the chain again, freely.
 
     The control masks as many uncited slots of like rarity. `replies` are greedy and free.
@@ -73,18 +64,19 @@ def count_slot_masking(ask: EhrQuestionAnsweringPipeline, replies: Sequence[Repl
         slot_of = {
             p: slot for slot, p in enumerate(memory.local_positions[row].tolist()) if memory.local_mask[row, slot]
         }
-        cited = {position for positions in reply.cited for position in positions} & slot_of.keys()
+        places = [reply.query.findings.get(match or "", []) for match in reply.matches]
+        cited = {position for positions in places for position in positions} & slot_of.keys()
         spare, rarity = sorted(slot_of.keys() - cited), frequencies[reply.query.positions.token_ids]
         masked = sorted(cited)[: len(spare)]
         for position in masked:
             spare.remove(twin := min(spare, key=lambda other: abs(rarity[other] - rarity[position])))
             masks["cited"][row, slot_of[position]] = masks["control"][row, slot_of[twin]] = False
-        targets.append({b for b, found in zip(bullets_of(reply), reply.cited, strict=True) if set(found) & set(masked)})
+        targets.append({b for b, found in zip(bullets_of(reply), places, strict=True) if set(found) & set(masked)})
 
     kept, shifts = {}, {}
     for arm, mask in masks.items():
         hidden = replace(memory, local_mask=mask)
-        chains = write_chains(model, text, prompts, hidden, None, max_tokens)
+        chains = write_chains(model, text, prompts, hidden, None)
         kept[arm] = [len(target & set(chain.bullets)) for target, chain in zip(targets, chains, strict=True)]
         shifts[arm] = [abs(chain.log_odds - reply.log_odds) for chain, reply in zip(chains, replies, strict=True)]
     return [

@@ -1,14 +1,16 @@
 """How well cited evidence is supported by the record. A figure is a ratio of sums over cases."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from ...inference.batching import Point
-from ...models import EhrQuestionAnsweringPipeline
+from ...models.answering import Reply
+from ...models.ehr_positions import EARLIER
 from ...models.evidence_matching import match_bullets
-from ...models.pipeline_gloc_ehr import Reply, split_sentences
 from ..metrics.scores import POOLED, metric_row, ratio_interval
+from .mentions import MentionChecker
 
 #: The token F1 from which a bullet counts as supported, by the name of its figure.
 THRESHOLDS = {"distinct_findings": 0.6, "distinct_findings_at_0.85": 0.85, "distinct_findings_at_1": 1.0}
@@ -52,22 +54,23 @@ def count_support(bullets: Sequence[str], findings: Sequence[str], others: Seque
     return counts
 
 
-def count_evidence(
-    ask: EhrQuestionAnsweringPipeline, points: Sequence[Point], replies: Sequence[Reply]
-) -> list[Counts]:
+def bullets_of(reply: Reply) -> list[str]:
+    """The bullets of the language model's chain or, where it wrote none, the findings that the answer cites."""
+    return reply.chain.bullets if reply.chain else reply.effects.cited() if reply.effects else []
+
+
+def count_evidence(points: Sequence[Point], replies: Sequence[Reply], checker: MentionChecker) -> list[Counts]:
     """The counts of a batch. The other patient of each case is the next one in the batch."""
     counts = []
     for index, reply in enumerate(replies):
-        if (chain := reply.chain) is None:
-            raise ValueError("A direct answer has no evidence to count.")
         later = (row % len(replies) for row in range(index, index + len(replies)))
         other = next((replies[row] for row in later if points[row].subject_id != points[index].subject_id), None)
-        sentences = len(split_sentences(chain.reasoning))
-        counts.append(
-            count_support(chain.bullets, list(reply.query.findings), other and list(other.query.findings))  # type: ignore[arg-type]
-            | {
-                "answer_coverage": (chain.reached_answer, 1),
-                "unsupported_sentence_share": (sentences - len(ask.supported_sentences(chain)), sentences),
-            }
-        )
+        others = None if other is None else list(other.query.findings)
+        counts.append(count_support(bullets_of(reply), list(reply.query.findings), others))
+        if chain := reply.chain:
+            sentences = list(filter(None, re.split(r"(?<=[.!?])\s+", chain.reasoning)))
+            cited = [bullet.removesuffix(EARLIER) for bullet in chain.bullets]
+            unsupported = sum(bool(checker.unsupported(sentence, cited)) for sentence in sentences)
+            counts[-1]["answer_coverage"] = chain.reached_answer, 1
+            counts[-1]["unsupported_sentence_share"] = unsupported, len(sentences)
     return counts

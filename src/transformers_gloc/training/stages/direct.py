@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ...distributed import processes
-from ...models.answer_scoring import answer_log_odds
+from ...models.answer_scoring import direct_log_odds
 from ...models.modeling_ehr_encoder import mean_state
 from ..runner.workspace import Workspace
 from ..stage_loops import train_on_labels
@@ -24,8 +24,7 @@ def train_direct(workspace: Workspace, folder: Path, only_task: str | None = Non
     soft_targets = settings.soft_targets if warmup.epochs and warmup.max_steps else 0
 
     def log_odds(trained: Any, tasks: torch.Tensor, inputs: dict) -> tuple[torch.Tensor, torch.Tensor]:
-        prefixes = [prompt + text.chain() for prompt in inputs.pop("prompts")]
-        asked = inputs.pop("ehr_asked", None)
+        prompts, asked = inputs.pop("prompts"), inputs.pop("ehr_asked", None)
         states = trained.base_model.ehr_encoder(**inputs)
         memory = trained.base_model.encode_records(ehr_asked=asked, ehr_states=states, **inputs)
         with torch.no_grad(), torch.autocast(states.device.type, enabled=False):
@@ -33,7 +32,7 @@ def train_direct(workspace: Workspace, folder: Path, only_task: str | None = Non
             own = classifier.head(mean_state(taught, inputs["ehr_attention_mask"]))
         # The last task, the questions that label themselves, has no head.
         targets = nn.functional.pad(own, (0, 1), value=torch.nan).gather(1, tasks[:, None])[:, 0]
-        return answer_log_odds(trained, text, prefixes, memory), targets
+        return direct_log_odds(trained, text, prompts, memory), targets
 
     with training_only(model, settings) as can_learn:
         if can_learn:

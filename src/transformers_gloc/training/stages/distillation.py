@@ -1,6 +1,6 @@
 """Stage `distillation`: one encoder learns to give the mean log-odds of several, and of LightGBM.
 
-The teachers answer for random views of the training records and for mixtures of two, so the student sees many more
+The teachers answer for augmented training records and for mixtures of two, so the student sees many more
 records than there are labels. Only the student is kept.
 """
 
@@ -17,6 +17,7 @@ from transformers import TrainingArguments
 
 from ...distributed import on_main
 from ...models.ehr_positions import Positions, pad_positions
+from ...progress import progress
 from ..examples.augmentation import augment, mix
 from ..examples.sampling import Examples, count_steps, draw
 from ..examples.store import Case
@@ -26,8 +27,8 @@ from ..teachers.trees import TreeTeacher
 from ..trainers.loop import fit, make_arguments
 from .warmup import CLASSIFIER_FILE, load_classifier, train_classifier
 
-#: The trees learn from the same kind of random views as the encoders.
-TREE_VIEWS, MAX_TREE_ROWS = 6, 100_000
+#: The trees learn from this many copies of each case, augmented as the encoders' are.
+TREE_COPIES, MAX_TREE_ROWS = 6, 100_000
 
 
 class DistillationTrainer(LoopTrainer):
@@ -64,9 +65,12 @@ def grow_trees(workspace: Workspace) -> list[TreeTeacher]:
     trees, seed = [], workspace.recipe.seed
     for task in workspace.dataset.tasks:
         cases = workspace.store.labelled("train", task)
-        views = draw(cases, min(TREE_VIEWS * len(cases), MAX_TREE_ROWS), seed)
-        records = [workspace.positions(case, workspace.recipe.warmup, view) for case, view in views]
-        trees.append(TreeTeacher(records, [case for case, _ in views], seed))
+        drawn = draw(cases, min(TREE_COPIES * len(cases), MAX_TREE_ROWS), seed)
+        records = [
+            workspace.positions(case, workspace.recipe.warmup, own)
+            for case, own in progress(drawn, f"Augmenting, {task}")
+        ]
+        trees.append(TreeTeacher(records, [case for case, _ in drawn], seed))
     return trees
 
 
@@ -79,7 +83,7 @@ class Collator:
             self.tasks_of[case.record].add(case.task)
 
     def __call__(self, pairs: list[tuple[Case, int]]) -> dict[str, torch.Tensor]:
-        records = [self._view(case, np.random.default_rng(seed)) for case, seed in pairs]
+        records = [self._augmented(case, np.random.default_rng(seed)) for case, seed in pairs]
         is_asked = np.array([[task in self.tasks_of[case.record] for task in self.tasks] for case, _ in pairs])
         log_odds = np.zeros(is_asked.shape, np.float32)
         for task, tree in enumerate(self.trees):
@@ -87,7 +91,7 @@ class Collator:
                 log_odds[rows, task] = tree.log_odds([records[row] for row in rows])
         return {**pad_positions(records), "tree_log_odds": torch.tensor(log_odds), "is_asked": torch.tensor(is_asked)}
 
-    def _view(self, case: Case, random: np.random.Generator) -> Positions:
+    def _augmented(self, case: Case, random: np.random.Generator) -> Positions:
         settings, store, others = self.workspace.recipe.distillation, self.workspace.store, self.cases[str(case.task)]
         events = store.events(case.record)
         if random.random() < settings.mixed_share:

@@ -80,9 +80,9 @@ def pretrain_encoder(workspace: Workspace, folder: Path) -> None:
 
 def collate_masked(workspace: Workspace, pairs: list[tuple[Case, int]]) -> dict[str, torch.Tensor]:
     settings, vocabulary, batch = workspace.recipe.encoder, workspace.vocabulary, []
-    for case, view in pairs:
-        random = np.random.default_rng(view)
-        events = augment(sample_view(workspace.store.events(case.record), random), settings, random)
+    for case, seed in pairs:
+        random = np.random.default_rng(seed)
+        events = augment(sample_visits(workspace.store.events(case.record), random), settings, random)
         positions = workspace.processor.positions(events)
         if settings.value_weight and "ehr_values" in positions.inputs:
             positions.inputs["ranks"] = positions.inputs["ehr_values"].copy()
@@ -95,7 +95,7 @@ def collate_masked(workspace: Workspace, pairs: list[tuple[Case, int]]) -> dict[
     return inputs | {"labels": inputs["labels"].masked_fill(~inputs["ehr_attention_mask"], -100)}
 
 
-def sample_view(events: Events, random: np.random.Generator) -> Events:
+def sample_visits(events: Events, random: np.random.Generator) -> Events:
     """One visit, the latest trajectory or a run of visits, each with the static facts."""
     kind = random.random()
     if ONE_VISIT <= kind < ONE_VISIT + LATEST_TRAJECTORY or not events.stay.any():

@@ -10,7 +10,7 @@ from ..examples.store import Case
 from ..runner.workspace import Workspace
 from ..settings import Alignment
 from ..stage_loops import train_on_text
-from ..trainers.sft import Objective, TextExample, collate_text
+from ..trainers.sft import GlocEhrSFTCollator, TextExample
 from .warmup import load_classifier
 
 
@@ -18,20 +18,20 @@ def align_globally(workspace: Workspace, folder: Path) -> None:
     """Join the backbone and the encoder, and learn to write the hospital course from the global memory alone."""
     settings, text = workspace.recipe.global_alignment, workspace.processor.format
     encoder = load_classifier(workspace).ehr_encoder
-    model = GlocEhrForCausalLM.from_backbone(workspace.backbone, **workspace.model_settings())
+    model = GlocEhrForCausalLM.from_backbone(workspace.backbone, **workspace.model_settings(), explains=False)
     model.model.ehr_encoder.load_state_dict(encoder.state_dict())
     model.model.selector.finding_text = workspace.processor.finding_text(model.config.local_text_tokens)
     model.generation_config.update(eos_token_id=text.tokenizer.eos_token_id, pad_token_id=text.tokenizer.pad_token_id)
 
     def collate(pairs: list[tuple[Case, int]]) -> dict:
-        return collate_text([course_example(workspace, stay, settings) for stay, _ in pairs], text)
+        return GlocEhrSFTCollator(workspace.processor)([course_example(workspace, stay, settings) for stay, _ in pairs])
 
     stays = stays_with_courses(workspace, settings)
     if steps := count_steps(settings, len(stays)):
         examples = Examples(workspace.schedule(stays, settings, steps), [], collate)
         # The local route is untrained, and would only add noise.
         with model.model.without_routes("local"):
-            train_on_text(workspace, model, settings, examples, Objective(), folder / "loop", steps, "Hospital course")
+            train_on_text(workspace, model, settings, examples, folder / "loop", steps, "Hospital course")
     workspace.save_model(model, folder)
 
 

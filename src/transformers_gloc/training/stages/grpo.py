@@ -1,19 +1,22 @@
 """Stage `grpo`: reinforce right answers and evidence that the record supports."""
 
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from scipy.special import expit
-from trl import GRPOConfig
 
 from ...models import GlocEhrForCausalLM
-from ...models.ehr_positions import Positions
 from ..examples.sampling import count_steps, draw, examples_a_step
 from ..runner.workspace import Workspace
-from ..trainers.grpo import GlocGrpoTrainer, GrpoExample
+from ..settings import Reward
+from ..trainers import GlocEhrGRPOCollator, GlocEhrGRPOConfig, GlocEhrGRPOTrainer, gloc_ehr_reward
 from ..trainers.loop import fit, make_arguments, training_only
-from .rationales import attribute_views
+from .rationales import attribute_cases
+
+#: The settings that the trainer's config takes under the same names.
+PASSED_ON = {"temperature", "beta", "epsilon", "answer_weight", "sufficiency_weight", "replay_weight", "soft_targets"}
 
 
 def train_grpo(workspace: Workspace, folder: Path) -> None:
@@ -26,58 +29,51 @@ def train_grpo(workspace: Workspace, folder: Path) -> None:
 
 
 def make_trainer(
-    workspace: Workspace, model: GlocEhrForCausalLM, folder: Path, steps: int, trainer: type = GlocGrpoTrainer
-) -> GlocGrpoTrainer:
+    workspace: Workspace, model: GlocEhrForCausalLM, folder: Path, steps: int, trainer: type = GlocEhrGRPOTrainer
+) -> GlocEhrGRPOTrainer:
     settings = workspace.recipe.grpo
     own: dict[str, Any] = {
         "rows": settings.completions,
         "num_generations": settings.completions,
         "max_completion_length": settings.max_completion_tokens,
-        "temperature": settings.temperature,
-        "beta": settings.beta,
-        "epsilon": settings.epsilon,
-        "loss_type": "grpo",
-        "scale_rewards": "group",
-        "num_iterations": 1,
         "shuffle_dataset": False,
-        "log_multimodal": False,
+        "trained_parts": None,
+        **settings.model_dump(include=PASSED_ON),
     }
-    arguments = make_arguments(GRPOConfig, settings, folder, steps, workspace.recipe.seed, None, **own)
-    examples = _examples(workspace, model, steps * examples_a_step(settings))
-    return trainer(model, arguments, examples, workspace.processor.format, settings)
+    arguments = make_arguments(GlocEhrGRPOConfig, settings, folder, steps, workspace.recipe.seed, None, **own)
+    reward = partial(gloc_ehr_reward, **settings.model_dump(include=set(Reward.model_fields)))
+    prompts = Prompts(workspace, model, steps * examples_a_step(settings))
+    return trainer(model, reward, arguments, prompts, processing_class=workspace.processor)
 
 
-def _examples(workspace: Workspace, model: GlocEhrForCausalLM, count: int) -> list[GrpoExample]:
-    """Prompts balanced by task and label."""
-    settings, vocabulary = workspace.recipe.grpo, workspace.vocabulary
-    views = draw(workspace.asked("train"), count, workspace.recipe.seed, lambda case: (case.task, case.label))
-    share = settings.attribution_share if settings.evidence_weight else 0
-    found = attribute_views(workspace, model, views, settings) if share or settings.soft_targets else []
-    effects = [attribution.weights() for attribution in found] or [{}] * count
-    probabilities = [float(expit(attribution.log_odds)) for attribution in found] or [0.5] * count
+class Prompts(Sequence):
+    """The trainer's rows, balanced by task and label. Each record is read only when its turn comes."""
 
-    @lru_cache(maxsize=2 * examples_a_step(settings))
-    def positions(index: int) -> Positions:
-        case, view = views[index]
-        return workspace.positions(case, settings, view)
+    def __init__(self, workspace: Workspace, model: GlocEhrForCausalLM, count: int):
+        self.workspace, settings = workspace, workspace.recipe.grpo
+        self.drawn = draw(workspace.asked("train"), count, workspace.recipe.seed, lambda case: (case.task, case.label))
+        self.share = settings.attribution_share if settings.evidence_weight else 0
+        is_needed = self.share or settings.soft_targets
+        self.attributions = attribute_cases(workspace, model, self.drawn, settings) if is_needed else []
+        self.row = lru_cache(maxsize=examples_a_step(settings))(self._row)
 
-    @lru_cache(maxsize=1)
-    def credits(index: int) -> dict[str, float]:
-        """A finding's rarity in training, mixed with its effect as a share of the record's largest."""
-        record, largest = positions(index), max(effects[index].values(), default=0) or 1
-        return {
-            finding: (1 - share) * (1 - float(vocabulary.frequencies[record.token_ids[first]]))
-            + share * effects[index].get(finding, 0) / largest
-            for finding, (first, *_) in record.findings(vocabulary).items()
+    def __len__(self) -> int:
+        return len(self.drawn)
+
+    def __getitem__(self, index: Any) -> dict[str, Any]:
+        return self.row(index)
+
+    def _row(self, index: int) -> dict[str, Any]:
+        """A finding's credit is its rarity in training, mixed with its effect as a share of the record's largest."""
+        workspace, (case, seed) = self.workspace, self.drawn[index]
+        positions = workspace.positions(case, workspace.recipe.grpo, seed)
+        row = {"question": workspace.question(case), "positions": positions, "label": bool(case.label)}
+        if not self.attributions:
+            return row
+        effects = self.attributions[index].weights()
+        largest = max(effects.values(), default=0) or 1
+        credits = {
+            finding: (1 - self.share) * rarity + self.share * effects.get(finding, 0) / largest
+            for finding, rarity in GlocEhrGRPOCollator(workspace.processor).rarities(positions).items()
         }
-
-    return [
-        GrpoExample(
-            workspace.question(case),
-            bool(case.label),
-            partial(positions, index),
-            partial(credits, index),
-            probabilities[index],
-        )
-        for index, (case, _) in enumerate(views)
-    ]
+        return row | {"findings": credits, "probability": float(expit(self.attributions[index].log_odds))}

@@ -1,6 +1,7 @@
 """Stage `local_alignment`: the local memory learns to carry single findings."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from ..examples.store import Case
 from ..runner.workspace import Workspace
 from ..settings import LocalAlignment
 from ..stage_loops import train_on_text
-from ..trainers.sft import Objective, TextExample, collate_text
+from ..trainers.sft import GlocEhrSFTCollator, TextExample
 from .encoder import choose_masked, hide
 from .global_alignment import course_example, stays_with_courses
 
@@ -23,20 +24,22 @@ def align_locally(workspace: Workspace, folder: Path) -> None:
 
     def collate(pairs: list[tuple[Case, int]]) -> dict:
         examples = [_concept_or_course(workspace, stay, settings, np.random.default_rng(seed)) for stay, seed in pairs]
-        return collate_text(examples, workspace.processor.format)
+        return GlocEhrSFTCollator(workspace.processor)(examples)
 
-    size = settings.local_memory_size
-    phases = {
-        "forced": Objective(size, force_marked=True, selector_weight=1),
-        "soft": Objective(soft=True, bar_marked=True, budget=settings.budget, budget_weight=settings.budget_weight),
-        "hard": Objective(size, bar_marked=True),
+    size, budget = settings.local_memory_size, {"budget": settings.budget, "budget_weight": settings.budget_weight}
+    phases: dict[str, dict[str, Any]] = {
+        "forced": {"local_memory_size": size, "force_marked": True, "selector_weight": 1},
+        "soft": {"soft_selection": True, "bar_marked": True, **budget},
+        "hard": {"local_memory_size": size, "bar_marked": True},
     }
     stays = stays_with_courses(workspace, settings)
     for index, (phase, objective) in enumerate(phases.items()):
         steps = int(np.ceil(settings.phases[index] * count_steps(settings, len(stays))))
         if steps and model.config.local_layers:
             examples = Examples(workspace.schedule(stays, settings, steps, offset=1 + index), [], collate)
-            train_on_text(workspace, model, settings, examples, objective, folder / phase, steps, f"Concepts, {phase}")
+            train_on_text(
+                workspace, model, settings, examples, folder / phase, steps, f"Concepts, {phase}", **objective
+            )
     workspace.save_model(model, folder)
 
 

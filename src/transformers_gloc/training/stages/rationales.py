@@ -5,13 +5,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from scipy.special import expit
 
 from ...distributed import on_main, processes, shared_map
 from ...errors import InputError
-from ...models import GlocEhrConfig, GlocEhrForCausalLM
+from ...models import GlocEhrForCausalLM
+from ...models.ehr_events import Events
+from ...models.ehr_positions import Positions
+from ...models.response_format import NO, YES
 from ...progress import progress
+from ..examples.augmentation import augment
 from ..examples.sampling import draw
 from ..examples.store import Case
 from ..runner.workspace import Workspace
@@ -20,16 +25,19 @@ from ..teachers.attribution import Attribution, attribute, word_reasoning
 from ..trainers.precision import has_bf16, tune_attention
 
 RATIONALES_FILE = "rationales.jsonl"
-#: An attributed batch holds about this many numbers in one layer, and at most so many records.
-BATCH_BUDGET, MAX_BATCH_SIZE = 1 << 22, 128
+BATCH_SIZE = 128
+#: A teacher must give a usable rationale for this share of the cases of each answer.
+MIN_KEPT_SHARE = 0.5
+#: An LLM is tried on this many cases first, of which a smaller share will do.
+TRIAL_CASES, MIN_TRIAL_SHARE = 64, 0.2
 
 
 @dataclass
 class Rationale:
-    """A response to one view of a case, which is an index into the store's. `probability` is that of Yes."""
+    """A response to one of the store's cases, augmented with `seed`. `probability` is that of Yes."""
 
     case: int
-    view: int
+    seed: int
     bullets: list[str]
     reasoning: str
     probability: float
@@ -43,11 +51,11 @@ def write_rationales(workspace: Workspace, folder: Path) -> None:
     def group(case: Case) -> tuple:
         return case.task, settings.balance_labels and case.label
 
-    views = draw(train, min(settings.examples, round(settings.epochs * len(train)) or 1), seed, group)
+    drawn = draw(train, min(settings.examples, round(settings.epochs * len(train)) or 1), seed, group)
     if tuning:
-        views += [(case, 0) for case, _ in draw(tuning, min(settings.tuning_examples, len(tuning)), seed, group)]
+        drawn += [(case, 0) for case, _ in draw(tuning, min(settings.tuning_examples, len(tuning)), seed, group)]
     teach = _by_attribution if settings.teacher == "attribution" else _by_llm
-    save_rationales(store.cases, teach(workspace, views, folder), folder)
+    save_rationales(store.cases, teach(workspace, drawn, folder), folder)
 
 
 @on_main
@@ -55,73 +63,87 @@ def save_rationales(cases: list[Case], responses: Iterable[tuple], folder: Path)
     """Each response is one of `cases`, and then the other fields of a `Rationale`."""
     index_of = {case: index for index, case in enumerate(cases)}
     with (folder / RATIONALES_FILE).open("w") as file:
-        for case, view, *response in responses:
-            file.write(json.dumps(asdict(Rationale(index_of[case], view, *response))) + "\n")
+        for case, *response in responses:
+            file.write(json.dumps(asdict(Rationale(index_of[case], *response))) + "\n")
 
 
 def read_rationales(workspace: Workspace) -> list[Rationale]:
     with (workspace.folder("rationales") / RATIONALES_FILE).open() as file:
-        return [Rationale(**json.loads(line)) for line in file]
+        return [Rationale(*json.loads(line).values()) for line in file]
 
 
-def attribute_views(
-    workspace: Workspace, model: GlocEhrForCausalLM, views: Sequence[tuple[Case, int]], augmentation: Augmentation
+def attribute_cases(
+    workspace: Workspace, model: GlocEhrForCausalLM, drawn: Sequence[tuple[Case, int]], augmentation: Augmentation
 ) -> list[Attribution]:
-    """Each process takes its share of the views."""
-    model, bf16, settings = model.to(processes().device).eval(), has_bf16(), workspace.recipe
+    """Each process takes its share of the cases, which come with the seeds of their augmentation."""
+    model, recipe = model.to(processes().device).eval(), workspace.recipe
+    # An effect is a small difference, which bfloat16 blurs. Only a pretrained backbone is too slow without it.
+    bf16 = recipe.backbone.name is not None and recipe.direct.bf16 and has_bf16()
     tune_attention(model, bf16)
-    order = sorted(range(len(views)), key=lambda index: workspace.length(views[index][0]))
-    size = _batch_size(model.config, workspace.length(views[order[-1]][0]))
+    order = sorted(range(len(drawn)), key=lambda index: workspace.length(drawn[index][0]))
+
+    def read(case: Case, seed: int) -> tuple[Events, Positions]:
+        events = workspace.store.events(case.record)
+        events = augment(events, augmentation, np.random.default_rng(seed)) if seed else events
+        return events, workspace.positions(case, augmentation, seed)
 
     def attribute_share(indices: Sequence[int]) -> list[Attribution]:
         found: list[Attribution] = []
-        for start in progress(range(0, len(indices), size), "Attributing"):
-            batch = [views[index] for index in indices[start : start + size]]
-            positions = [workspace.positions(case, augmentation, view) for case, view in batch]
-            prompts = [workspace.prompt(case) for case, _ in batch]
+        for start in progress(range(0, len(indices), BATCH_SIZE), "Attributing"):
+            batch = [drawn[index] for index in indices[start : start + BATCH_SIZE]]
+            records, prompts = [read(*pair) for pair in batch], [workspace.prompt(case) for case, _ in batch]
             with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
-                found += attribute(model, workspace.processor, positions, prompts, settings.rationales.shortlist)
+                found += attribute(model, workspace.processor, records, prompts, recipe.rationales.shortlist)
         return found
 
     found = dict(zip(order, shared_map(attribute_share, order), strict=True))
-    return [found[index] for index in range(len(views))]
+    return [found[index] for index in range(len(drawn))]
 
 
-def _batch_size(config: GlocEhrConfig, positions: int) -> int:
-    """A record's gradient takes room in the backbone and, with the square of its positions, in the encoder."""
-    room = max(config.global_memory_size * config.hidden_size, config.ehr_num_attention_heads * positions**2 // 32)
-    return max(1, min(MAX_BATCH_SIZE, BATCH_BUDGET // room))
-
-
-def _by_attribution(workspace: Workspace, views: list[tuple[Case, int]], _: Path) -> list[tuple]:
+def _by_attribution(workspace: Workspace, drawn: list[tuple[Case, int]], _: Path) -> list[tuple]:
     settings, responses = workspace.recipe.rationales, []
-    attributions = attribute_views(workspace, workspace.load_model("direct"), views, settings)
-    for attribution, (case, view) in zip(attributions, views, strict=True):
+    attributions = attribute_cases(workspace, workspace.load_model("direct"), drawn, settings)
+    for attribution, (case, seed) in zip(attributions, drawn, strict=True):
         if cited := {name: attribution.effects[name] for name in list(attribution.weights())[: settings.bullets]}:
-            responses.append((case, view, list(cited), word_reasoning(cited), float(expit(attribution.log_odds))))
+            responses.append((case, seed, list(cited), word_reasoning(cited), float(expit(attribution.log_odds))))
+    if len(responses) < MIN_KEPT_SHARE * len(drawn):
+        raise InputError(
+            f"Only {len(responses)} of {len(drawn)} cases have a finding to cite by their prediction time."
+        )
     return responses
 
 
-def _by_llm(workspace: Workspace, views: list[tuple[Case, int]], folder: Path) -> Iterator[tuple]:
+def _by_llm(workspace: Workspace, drawn: list[tuple[Case, int]], folder: Path) -> Iterator[tuple]:
     """Runs as it is read, and so in the main process alone."""
     from ..teachers.llm import LlmTeacher, TeacherCase
 
     settings = workspace.recipe.rationales
     if settings.model is None:
         raise InputError("The LLM teacher needs rationales.model: a local model, or the name of one at rationales.url.")
-    teacher = LlmTeacher(settings.model, settings.url, settings.allowed_hosts, max_new_tokens=settings.max_new_tokens)
-    cases = (
+    teacher = LlmTeacher(
+        settings.model, settings.url, settings.allowed_hosts, settings.max_new_tokens, extra_body=settings.extra_body
+    )
+    cases = [
         TeacherCase(
             str(number),
             workspace.question(case),
-            list(workspace.positions(case, settings, view).findings(workspace.vocabulary)),
+            list(workspace.positions(case, settings, seed).findings(workspace.vocabulary)),
             bool(case.label),
         )
-        for number, (case, view) in enumerate(views)
-    )
-    with progress(None, "Teaching", len(views)) as bar:
-        written = teacher.write(cases, folder / "journal.jsonl", on_progress=lambda done: bar.update(done - bar.n))
-        bar.set_postfix(teacher.counts)
-    for number, (case, view) in enumerate(views):
+        for number, (case, seed) in enumerate(drawn)
+    ]
+    with progress(None, "Teaching", len(cases)) as bar:
+        for asked, least in ((cases[:TRIAL_CASES], MIN_TRIAL_SHARE), (cases, MIN_KEPT_SHARE)):
+            written = teacher.write(asked, folder / "journal.jsonl", on_progress=lambda done: bar.update(done - bar.n))
+            bar.set_postfix(teacher.counts)
+            for label, answer in ((True, YES), (False, NO)):
+                is_kept = [case.key in written for case in asked if case.label == label]
+                if sum(is_kept) < least * len(is_kept):
+                    raise InputError(
+                        f"The teacher wrote a usable rationale for only {sum(is_kept)} of {len(is_kept)} cases whose "
+                        f"answer is {answer} (of all its replies: {dict(teacher.counts)}). If it thinks before it "
+                        "answers or is cut short, raise rationales.max_new_tokens. Or try another model."
+                    )
+    for number, (case, seed) in enumerate(drawn):
         if rationale := written.get(str(number)):
-            yield case, view, rationale.bullets, rationale.reasoning, float(bool(case.label))
+            yield case, seed, rationale.bullets, rationale.reasoning, float(bool(case.label))

@@ -6,7 +6,7 @@ from ...errors import InputError
 from ..examples.sampling import Examples, by_length, count_steps, draw, examples_a_step
 from ..runner.workspace import Workspace
 from ..stage_loops import train_on_text
-from ..trainers.sft import Objective, TextExample, collate_text
+from ..trainers.sft import GlocEhrSFTCollator, TextExample
 from .rationales import Rationale, read_rationales
 
 
@@ -19,14 +19,14 @@ def train_sft(workspace: Workspace, folder: Path) -> None:
 
     def example(rationale: Rationale) -> TextExample:
         case = cases[rationale.case]
-        positions = workspace.positions(case, workspace.recipe.rationales, rationale.view)
+        positions = workspace.positions(case, workspace.recipe.rationales, rationale.seed)
         findings = positions.findings(workspace.vocabulary)
         cited = [position for bullet in rationale.bullets for position in findings.get(bullet, [])]
         response = text.chain(rationale.bullets, rationale.reasoning)
         return TextExample(positions, workspace.prompt(case), response, cited, rationale.probability)
 
     def collate(pairs: list[tuple[Rationale, int]]) -> dict:
-        return collate_text([example(rationale) for rationale, _ in pairs], text)
+        return GlocEhrSFTCollator(workspace.processor)([example(rationale) for rationale, _ in pairs])
 
     def length(rationale: Rationale) -> int:
         return workspace.length(cases[rationale.case])
@@ -35,16 +35,18 @@ def train_sft(workspace: Workspace, folder: Path) -> None:
     soft_steps = round(settings.soft_share * total)
     for index, (phase, steps) in enumerate({"soft": soft_steps, "hard": total - soft_steps}.items()):
         is_soft = phase == "soft"
-        objective = Objective(
-            soft=is_soft,
-            selector_weight=settings.citation_weight * is_soft,
-            answer_weight=settings.answer_weight,
-            replay_weight=settings.replay_weight,
-        )
+        objective = {
+            "soft_selection": is_soft,
+            "selector_weight": settings.citation_weight * is_soft,
+            "answer_weight": settings.answer_weight,
+            "replay_weight": settings.replay_weight,
+        }
         if steps:
             drawn = draw(train, steps * examples_a_step(settings), workspace.recipe.seed + index)
             examples = Examples(by_length(drawn, length, settings.batch_size), sorted(tuning, key=length), collate)
             train_on_text(
-                workspace, model, settings, examples, objective, folder / phase, steps, f"Rationales, {phase}"
+                workspace, model, settings, examples, folder / phase, steps, f"Rationales, {phase}", **objective
             )
+    # Without replay, SFT does not keep up the direct answer.
+    model.config.explains, model.config.answer_after_chain = True, not settings.replay_weight
     workspace.save_model(model, folder)

@@ -1,13 +1,17 @@
 """The teacher that needs no LLM and no label: it cites the findings whose removal most moves the direct answer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from ...models import GlocEhrForCausalLM, GlocEhrProcessor
-from ...models.answer_scoring import answer_log_odds, log_odds_without
-from ...models.ehr_positions import Positions, pad_positions
+from ...models.answer_scoring import direct_log_odds
+from ...models.answering import rows_a_pass
+from ...models.ehr_events import Events
+from ...models.ehr_positions import Positions
+from ...models.evidence_effects import EvidenceCase, measure_shortlist
+from ...models.record_sharing import encode_once
 
 #: The answer rests on the findings that point its way. One that points against it counts this much of its effect.
 OPPOSING_WEIGHT = 0.4
@@ -35,30 +39,27 @@ class Attribution:
         return dict(sorted(weights.items(), key=lambda item: -item[1]))
 
 
+@torch.no_grad()
 def attribute(
     model: GlocEhrForCausalLM,
     processor: GlocEhrProcessor,
-    batch: Sequence[Positions],
+    batch: Sequence[tuple[Events, Positions]],
     prompts: Sequence[list[int]],
     shortlist: int = 12,
-) -> Iterator[Attribution]:
-    """Shortlist findings by gradient, then remove each from the record and ask again."""
-    text, ehr_inputs = processor.format, pad_positions(list(batch), model.device)
-    # Removing a position takes its weight in every attention from 1 to 0, so that weight's gradient estimates it.
-    weights = ehr_inputs["ehr_attention_mask"].float().requires_grad_()
-    with torch.enable_grad():
-        memory = model.model.encode_records(**ehr_inputs | {"ehr_attention_mask": weights})
-        log_odds = answer_log_odds(model, text, [prompt + text.chain() for prompt in prompts], memory)
-        estimates = torch.autograd.grad(log_odds.sum(), weights)[0].tolist()
+) -> list[Attribution]:
+    """Measure effects as the pipeline does, in the model's uncalibrated log-odds."""
 
-    wholes, shortlists = log_odds.tolist(), []
-    for whole, positions, estimate in zip(wholes, batch, estimates, strict=True):
-        findings = positions.findings(processor.vocabulary)
-        rough = Attribution(whole, {name: sum(estimate[p] for p in found) for name, found in findings.items()})
-        shortlists.append({name: findings[name] for name in list(rough.weights())[:shortlist]})
-    removed = log_odds_without(model, text, prompts, ehr_inputs, [list(found.values()) for found in shortlists])
-    for whole, names, without in zip(wholes, shortlists, removed, strict=True):
-        yield Attribution(whole, {name: whole - value for name, value in zip(names, without, strict=True)})
+    def score(cases: list[int], ehr_inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+        memory = model.model.encode_records(**ehr_inputs)
+        return direct_log_odds(model, processor.format, [prompts[case] for case in cases], memory)
+
+    cases, memory = [], encode_once(model, [positions for _, positions in batch])
+    wholes = direct_log_odds(model, processor.format, prompts, memory).tolist()
+    for (events, positions), whole in zip(batch, wholes, strict=True):
+        about = [int(positions.inputs["ehr_concept_ids"][positions.asked])] if positions.direction else []
+        cases.append(EvidenceCase(processor, events, positions, positions.findings(processor.vocabulary), whole, about))
+    measured = measure_shortlist(cases, score, model.device, shortlist, rows_a_pass=rows_a_pass(model, prompts))
+    return [Attribution(found.case.log_odds, found.effects) for found in measured]
 
 
 def word_reasoning(effects: dict[str, float]) -> str:

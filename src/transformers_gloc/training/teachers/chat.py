@@ -61,7 +61,10 @@ class ChatServer:
         if status in (401, 403):
             return f"Put its API key in the environment variable {self.api_key_variable}."
         if status in (400, 404, 413, 422):
-            return "Check the model's name, that the URL ends as in /v1, and that a record fits the model's context."
+            return (
+                "Check the model's name, that the URL ends as in /v1, and that a record fits the model's context. "
+                "If the server does not take `chat_template_kwargs`, set rationales.extra_body={}."
+            )
         return "Run again to go on."
 
 

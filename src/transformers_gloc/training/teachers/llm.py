@@ -28,6 +28,7 @@ the answer, and do not tell the outcome as something that has happened.
 First write "Evidence:" and the {count} findings that matter most, one on each line after "- ", copied exactly \
 from the record. Then write "Reasoning:" and two or three sentences on how those findings raise or lower the risk."""
 
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 _THINKING = re.compile(r"\A.*</think>|<think>.*", re.DOTALL)
 _HEADING = re.compile(
     r"<(evidence|reasoning|answer)>|^[#* ]*(?:key |final )?(evidence|reasoning|answer)[* ]*(?::[*]*|$)",
@@ -80,7 +81,8 @@ class LlmTeacher:
         retries: How often a request is repeated after a lost connection, a timeout or a busy server.
         timeout: Seconds to wait for one reply.
         api_key_variable: The environment variable that holds the server's key, if it needs one.
-        extra_body: More fields for each request, such as vLLM's `chat_template_kwargs`.
+        extra_body: More fields for each request. By default they turn off a model's thinking, which would use up
+            its tokens. Give `{}` for a server that refuses them.
 
     After `write`, `counts` tells how many rationales were `kept`, `leaked` or `unusable`.
     """
@@ -108,7 +110,7 @@ class LlmTeacher:
             )
         self.max_new_tokens, self.max_bullets, self.batch_size = max_new_tokens, max_bullets, batch_size
         self.settings = {"model": model, "max_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-        self.settings.update(extra_body or {})
+        self.settings.update(NO_THINKING if extra_body is None else extra_body)
         self.counts: Counter[str] = Counter()
         self._chat = (
             LocalChat(model, temperature, seed)

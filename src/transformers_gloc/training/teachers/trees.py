@@ -9,6 +9,7 @@ from scipy import sparse
 from scipy.special import logit
 
 from ...models.ehr_positions import Positions
+from ...progress import progress
 from ..baselines.boosting import MAX_ROUNDS, PARAMETERS, PATIENCE
 from ..baselines.cases import labels_of, patient_folds
 from ..examples.store import Case
@@ -21,23 +22,22 @@ FOLDS = 4
 class TreeTeacher:
     """One task's trees. How many is chosen by cross-validation among the training patients.
 
-    `records` may hold several random views of a case, which then count together as one.
+    `records` may hold several augmented copies of a case, which then count together as one.
     """
 
     def __init__(self, records: Sequence[Positions], cases: Sequence[Case], seed: int):
         self.blocks = np.unique(np.concatenate([_blocks(record)[0] for record in records]))
-        labels, views = labels_of(cases), round(len(cases) / len(set(cases)))
-        parameters = TEACHING | {name: views * TEACHING[name] for name in ("min_data_in_leaf", "lambda_l2")}
+        labels, copies = labels_of(cases), round(len(cases) / len(set(cases)))
+        parameters = TEACHING | {name: copies * TEACHING[name] for name in ("min_data_in_leaf", "lambda_l2")}
         parameters["seed"] = seed
         self.prior = logit(labels.mean())
-        data, stopping = (
-            lightgbm.Dataset(self._features(records), labels),
-            lightgbm.early_stopping(PATIENCE, verbose=False),
-        )
-        losses: dict[str, Any] = lightgbm.cv(
-            parameters, data, MAX_ROUNDS, patient_folds(cases, FOLDS, seed), callbacks=[stopping]
-        )
-        self.booster = lightgbm.train(parameters, data, len(losses["valid binary_logloss-mean"]))
+        data, folds = lightgbm.Dataset(self._features(records), labels), patient_folds(cases, FOLDS, seed)
+        with progress(None, f"LightGBM, {cases[0].task}, choosing its size") as bar:
+            callbacks: list = [lambda _: bar.update(), lightgbm.early_stopping(PATIENCE, verbose=False)]
+            losses: dict[str, Any] = lightgbm.cv(parameters, data, MAX_ROUNDS, folds, callbacks=callbacks)
+        rounds = len(losses["valid binary_logloss-mean"])
+        with progress(None, f"LightGBM, {cases[0].task}", rounds) as bar:
+            self.booster = lightgbm.train(parameters, data, rounds, callbacks=[lambda _: bar.update()])
 
     def log_odds(self, records: Sequence[Positions]) -> np.ndarray:
         """Those of balanced classes, like an encoder's."""

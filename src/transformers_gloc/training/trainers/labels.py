@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import send_to_device
 from sklearn.metrics import roc_auc_score
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
@@ -42,7 +43,7 @@ class LabelTrainer(LoopTrainer):
 
     @torch.no_grad()
     def prediction_step(self, model: nn.Module, inputs: dict, *_: Any, **__: Any) -> tuple[torch.Tensor, ...]:
-        inputs = self._prepare_inputs(inputs)
+        inputs = send_to_device(inputs, self.args.device)
         labels = torch.stack([inputs["labels"], inputs["task_ids"]], dim=1)
         return *self.compute_loss(model, inputs, return_outputs=True), labels
 

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import datasets
 import torch
@@ -43,6 +43,14 @@ def part_of(parameter_name: str) -> Part:
     return next((PARTS[name] for name in parameter_name.split(".") if name in PARTS), "backbone")
 
 
+def train_only(model: PreTrainedModel, parts: Collection[str]) -> None:
+    """Freeze all but `parts` of the model, and any LoRA adapters."""
+    if unknown := set(parts) - set(get_args(Part)):
+        raise InputError(f"The model has no part {min(unknown)!r}. Its parts are {', '.join(get_args(Part))}.")
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(part_of(name) in parts or ".lora_" in name)
+
+
 @contextmanager
 def training_only(model: PreTrainedModel, settings: ModelLoop, but: Collection[Part] = ()) -> Iterator[bool]:
     """Freeze all except the parts of `settings.train` that are not in `but`, and tell whether any are left.
@@ -58,8 +66,7 @@ def training_only(model: PreTrainedModel, settings: ModelLoop, but: Collection[P
 
         config = LoraConfig(r=lora_rank, lora_alpha=2 * lora_rank, target_modules=BACKBONE_PROJECTIONS)
         adapted = LoraModel(model, config, "default")
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(part_of(name) in parts or ".lora_" in name)
+    train_only(model, parts)
     yield any(parameter.requires_grad for parameter in model.parameters())
     if adapted is not None:
         adapted.merge_and_unload()
@@ -127,11 +134,9 @@ def make_arguments(
     if wants_fsdp():
         arguments |= {"fsdp": True, "fsdp_config": dict(FSDP_CONFIG)}
     try:
-        made = config(**(arguments | own | loop.trainer | {"gradient_accumulation_steps": accumulation}))
+        return config(**(arguments | own | loop.trainer | {"gradient_accumulation_steps": accumulation}))
     except (TypeError, ValueError) as error:
         raise InputError(f"The `trainer` settings of {folder.name} are wrong: {error}") from None
-    made._n_gpu = min(made.n_gpu, 1)  # With more, Trainer uses DataParallel, which cannot split an encoded record.
-    return made
 
 
 def fit(trainer: LoopTrainer, description: str) -> None:
@@ -146,9 +151,7 @@ def fit(trainer: LoopTrainer, description: str) -> None:
     if is_finished or trainer.is_fsdp_enabled:
         load_model(model, folder / WEIGHTS_FILE)
     model.to(trainer.args.device)
-    # TRL and accelerate have wrapped the instance's `forward`. The next loop's trainer starts from the class's.
-    for patched in ("forward", "_original_forward", "_is_accelerate_prepared"):
-        vars(model).pop(patched, None)
+    trainer.release_model()
     # What follows draws the same numbers whether this loop was trained or loaded.
     transformers.set_seed(trainer.args.seed + 1)
 

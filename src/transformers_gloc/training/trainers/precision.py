@@ -16,7 +16,10 @@ FEW_KEYS = 128
 
 
 def has_bf16() -> bool:
-    return torch.cuda.is_bf16_supported() if torch.cuda.is_available() else torch.cpu._is_avx512_bf16_supported()
+    """Whether the hardware itself computes in bfloat16. Emulating it is slower than float32."""
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def tune_attention(model: PreTrainedModel, bf16: bool) -> None:
