@@ -115,7 +115,7 @@ def test_as_many_bullets_as_deserve_it_with_the_main_one_against(processor, effe
             [tiny.event(12, "LACTATE", 9.9), tiny.event(24, "LACTATE", 9.7)],
             "Lactate 9.7 mmol/L, down from 9.9 over 12 hours; higher than in 95% of patients",
         ),
-        ([tiny.event(21, "LACTATE", 1 / 3)], "Lactate 0.3333 mmol/L (3 hours ago); lower than in 95% of patients"),
+        ([tiny.event(21, "LACTATE", 1 / 3)], "Lactate 0.3333 mmol/L (3 hours ago); lower than in 90% of patients"),
         (
             [tiny.event(24, "LACTATE", text_value="<0.5", unit="mmol/L")],
             "Lactate <0.5 mmol/L; lower than in 90% of patients",

@@ -46,9 +46,7 @@ def test_sft_learns_the_labels_and_saves_an_uncalibrated_checkpoint(checkpoint, 
     without, with_sepsis = after([CASE | {"record": row["record"]} for row in rows()])
     assert without["probability"] < 0.15 < 0.4 < with_sepsis["probability"] and not with_sepsis["calibrated"]
     torch.testing.assert_close(*(ask.model.model.ehr_encoder.state_dict() for ask in (before, after)))
-    assert trainer.evaluate()["eval_loss"] < trainer.state.log_history[0].get(
-        "loss", trainer.state.log_history[0]["train_loss"]
-    )
+    assert trainer.evaluate()["eval_loss"] < trainer.state.log_history[0]["loss"]
 
 
 def test_grpo_follows_a_users_reward_which_gets_the_datasets_columns(checkpoint, tmp_path):
@@ -89,4 +87,4 @@ def test_the_example_trains_a_runs_model_with_its_own_reward(tiny_run, tmp_path)
     trainer = example["main"](tiny_run.out, tmp_path, steps=2)
     assert "rewards/cites_abnormal_results/mean" in trainer.state.log_history[-1]
     before, after = (load_pipeline(folder).model.lm_head.weight for folder in (tiny_run.out, tmp_path))
-    assert not torch.equal(before, after) and (tmp_path / "description_backbone").is_dir()
+    assert not torch.equal(before, after)

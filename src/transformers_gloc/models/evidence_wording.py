@@ -219,7 +219,7 @@ def _rank(value: float, quantiles: np.ndarray, higher: str = "higher", lower: st
 
 
 def _when(hours: float, is_earlier: bool = False) -> str:
-    parts = [f"{_span(hours)} ago"] * (hours >= 1) + ["before the latest stay"] * is_earlier
+    parts = ([f"{_span(hours)} ago"] if hours >= 1 else []) + ["before the latest stay"] * is_earlier
     return f" ({', '.join(parts)})" if parts else ""
 
 
