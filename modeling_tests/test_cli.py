@@ -95,6 +95,12 @@ def test_evaluate_on_its_own_data_repeats_the_run(tiny_run, tmp_path):
         assert pq.read_table(tmp_path / "results" / file) == pq.read_table(tiny_run.out / file)
     metrics = json.loads((tmp_path / "results" / "metrics.json").read_text())
     assert {"sample_auroc_sd", "events_understood", "deletion_cited_over_uncited"} <= {row["metric"] for row in metrics}
+    gloc(*arguments, "--evidence-cases", 0, "--chain-cases", 9)
+    metrics = json.loads((tmp_path / "results" / "metrics.json").read_text())
+    cases = {row["system"]: row["value"] for row in metrics if (row["task"], row["metric"]) == ("mortality", "cases")}
+    total = len(tiny_run.dataset.labels("mortality", "held_out"))
+    assert cases == {"direct": total, "reasoning": 9, "reasoning - direct": 9}
+    assert f"a seeded sample of 9 of the {total} held-out" in (tmp_path / "results" / "report.html").read_text()
     gloc(*arguments, "--direct-only")
     assert not (tmp_path / "results" / "predictions" / "reasoning").exists()
 

@@ -1,7 +1,6 @@
 """Fine-tune H-BERT on CCSR classes and cohorts, and score it. It is pre-trained first unless the folder has that."""
 
-from transformers_gloc.training.hbert.runner import run_phenotyping
-from transformers_gloc.training.hbert.script import run_script
+from transformers_gloc.training.runner.script import run_stage
 
 if __name__ == "__main__":
-    run_script(run_phenotyping, __doc__)
+    run_stage("hbert_phenotyping", __doc__)

@@ -1,6 +1,7 @@
 """The processes of one launch by `torchrun` or `accelerate launch`. With a single process, these are plain calls.
 
-Every process runs the same code. What writes, or cannot be shared, goes through `on_main`.
+Every process runs the same code. What writes, or cannot be shared, goes through `on_main`. torch is imported only
+when it is needed, so that commands with no model start quickly.
 """
 
 import os
@@ -8,11 +9,10 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import cache, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
-import torch
-from accelerate import PartialState
-from torch import distributed
+if TYPE_CHECKING:
+    import torch
 
 Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
@@ -22,15 +22,33 @@ STEP_TIMEOUT = timedelta(hours=1)
 _is_alone = ContextVar("is_alone", default=False)
 
 
-def processes() -> PartialState:
-    """This process's `device` and `process_index`, and the `num_processes`. The first call joins the others."""
+class Processes(NamedTuple):
+    device: "torch.device"
+    process_index: int = 0
+    num_processes: int = 1
+
+
+def is_launched() -> bool:
+    """Whether a launcher has started this process, perhaps as one of several."""
+    return "WORLD_SIZE" in os.environ
+
+
+def processes() -> Processes:
+    """This process's device and index, and how many there are. In a launch, the first call joins the others."""
+    import torch
+
+    if not is_launched():
+        return Processes(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    from accelerate import PartialState
+
     # An accelerate config may ask that only the first process load weights. The rest would work with empty ones.
     os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
-    return PartialState(cpu=not torch.cuda.is_available(), timeout=STEP_TIMEOUT)
+    state = PartialState(cpu=not torch.cuda.is_available(), timeout=STEP_TIMEOUT)
+    return Processes(state.device, state.process_index, state.num_processes)
 
 
 def is_main() -> bool:
-    return processes().is_main_process
+    return not is_launched() or os.environ.get("RANK", "0") == "0"
 
 
 def on_main(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -64,11 +82,13 @@ def shared_map(function: Callable[[Sequence[Item]], list[Result]], items: Sequen
 
 
 def _has_company() -> bool:
-    return processes().num_processes > 1 and not _is_alone.get()
+    return is_launched() and processes().num_processes > 1 and not _is_alone.get()
 
 
 def _exchange(own: Any) -> list[Any]:
     """What each process has, once all are here."""
+    from torch import distributed
+
     everyones: list[Any] = [None] * processes().num_processes
     try:
         distributed.all_gather_object(everyones, own, _waiting_group())
@@ -80,4 +100,6 @@ def _exchange(own: Any) -> list[Any]:
 @cache
 def _waiting_group() -> Any:
     """A group on the CPU with no deadline to speak of. It keeps no GPU busy, and notices a process that has died."""
+    from torch import distributed
+
     return distributed.new_group(backend="gloo", timeout=timedelta(days=365))

@@ -1,17 +1,29 @@
-"""Progress bars."""
+"""Progress bars and status lines, for a terminal, a log file or a notebook. Only the main process shows them."""
 
-import os
 import sys
 from collections.abc import Iterable
+from importlib.util import find_spec
 from typing import Any
 
+from rich.console import Console
 from tqdm import tqdm
+
+from .distributed import is_main
 
 SECONDS_BETWEEN_LOG_LINES = 20
 
 
-def progress(items: Iterable[Any] | None, description: str, total: int | None = None) -> tqdm:
-    """The first process's bar, on standard error. Where that is a log file, it is redrawn seldom."""
-    interval = 0.2 if sys.stderr.isatty() else SECONDS_BETWEEN_LOG_LINES
-    options = {"mininterval": interval, "maxinterval": 60, "disable": os.environ.get("RANK", "0") != "0"}
-    return tqdm(items, desc=f"  {description}", total=total, dynamic_ncols=True, **options)
+def progress(items: Iterable[Any] | None, description: str, total: int | None = None, delay: float = 0) -> tqdm:
+    """A bar that appears after `delay` seconds. In a log file it is redrawn seldom, and a notebook gets a widget."""
+    in_notebook = Console().is_jupyter
+    bar, interval = tqdm, 0.2 if in_notebook or sys.stderr.isatty() else SECONDS_BETWEEN_LOG_LINES
+    if in_notebook and find_spec("ipywidgets"):
+        from tqdm.notebook import tqdm as bar
+    options = {"mininterval": interval, "maxinterval": 60, "delay": delay, "disable": not is_main()}
+    return bar(items, desc=f"  {description}", total=total, dynamic_ncols=True, **options)
+
+
+def say(text: str, style: str | None = None) -> None:
+    """Print one line of status on standard error, or under a notebook's cell."""
+    if is_main():
+        Console(stderr=True).print(text, style=style, highlight=False, markup=False, emoji=False, soft_wrap=True)

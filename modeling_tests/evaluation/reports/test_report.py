@@ -31,7 +31,7 @@ def run(tmp_path_factory):
     prepare(folder / "hospital", folder / "data")
     audit = json.loads((folder / "data/audit.json").read_text())
     audit["tasks"]["sepsis"] = {"skipped": "no cases"}
-    audit["tasks"]["mortality"]["giveaways"] = [
+    audit["tasks"]["mortality"]["leakage"] = [
         {"code": "X", "description": SCRIPT, "share_of_positives": 0.9, "share_of_negatives": 0.01}
     ]
     predictions = {
@@ -74,11 +74,11 @@ def test_the_audit_is_shown_and_no_patient_is(run):
 
 def test_a_browser_gets_the_plots_and_no_markup_from_the_data(run):
     page = open_in_chromium(run[0])
-    assert page.is_self_contained() and f"Possible leak in mortality: {SCRIPT}" in page.text
+    assert page.is_self_contained() and f"Label leakage in mortality: {SCRIPT}" in page.text
     plots = [
         " ".join(ElementTree.fromstring(base64.b64decode(url.split(",")[1])).itertext()) for url in page.values("src")
     ]
-    titles = ["Cost $ or $", "Calibration", "Calibration", "GRPO: loss", "GRPO: reward"]
+    titles = ["Cost $ or $", "Calibration", "Calibration", "Decision", "Decision", "GRPO: loss", "GRPO: reward"]
     assert all(title in plot for title, plot in zip(titles, plots, strict=True))
 
 

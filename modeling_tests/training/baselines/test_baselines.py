@@ -8,7 +8,8 @@ from sklearn.metrics import roc_auc_score
 
 from transformers_gloc.errors import InputError
 from transformers_gloc.evaluation.predictions import read_predictions
-from transformers_gloc.training.baselines import neural, train_baselines
+from transformers_gloc.evaluation.reports.formatting import limit_notes
+from transformers_gloc.training.baselines import features, neural, train_baselines, training_sample_rows
 from transformers_gloc.training.baselines.cases import held_out_cases, known_cases, patient_folds
 from transformers_gloc.training.baselines.linear import regress
 from transformers_gloc.training.baselines.recurrent import Gru, Retain
@@ -112,6 +113,17 @@ def test_samples_are_nested_and_the_same_for_every_seed(choose):
     assert {case.split for case in known_cases(workspace, task)} == {"train", "tuning"}
 
 
+def test_many_cases_are_sampled_for_training_and_answered_in_parts(choose, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(features, "CASES_AT_ONCE", 4)
+    train_baselines(choose(["logistic_counts"]), tmp_path)
+    assert read_predictions(tmp_path)["logistic_counts"] == read_predictions(trained)["logistic_counts"]
+    limited = choose(["gru", "lightgbm_counts"], "baselines.training_cases=40")
+    assert len(known_cases(limited, "mortality")) == 40 and training_sample_rows(choose(TRAINED)) == []
+    notes = limit_notes(training_sample_rows(limited))
+    total = len(known_cases(choose([]), "mortality"))
+    assert f"Mortality: LightGBM on counts learned from a seeded sample of 40 of the {total} " in "".join(notes)
+
+
 def cases_of(labels, subjects=None):
     subjects = range(len(labels)) if subjects is None else subjects
     return [Case(0, subject, None, "train", 0, "sepsis", bool(y)) for subject, y in zip(subjects, labels, strict=True)]
@@ -128,9 +140,9 @@ def test_the_penalty_is_weak_for_a_signal_and_strong_for_noise():
     random = np.random.default_rng(0)
     features = random.normal(size=(300, 20))
     signal, noise = features[:, 0] > 0, random.random(300) < 0.5
-    found = regress(features, cases_of(signal[:200]), 3, seed=0)
+    found = regress(features[:200], cases_of(signal[:200]), 3, seed=0)(features[200:])
     assert roc_auc_score(signal[200:], found) > 0.97 and found.std() > 0.3
-    assert regress(features, cases_of(noise[:200]), 3, seed=0).std() < 0.1
+    assert regress(features[:200], cases_of(noise[:200]), 3, seed=0)(features[200:]).std() < 0.1
 
 
 def test_a_regression_needs_both_outcomes_but_not_in_every_fold():

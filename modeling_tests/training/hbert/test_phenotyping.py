@@ -14,10 +14,10 @@ from transformers_gloc.cli import app
 from transformers_gloc.errors import InputError
 from transformers_gloc.training.hbert import loops
 from transformers_gloc.training.hbert.patients import nearest_outsiders
-from transformers_gloc.training.hbert.runner import run_phenotyping, run_pretraining
-from transformers_gloc.training.hbert.script import run_script
+from transformers_gloc.training.hbert.plan import run_phenotyping
 from transformers_gloc.training.hbert.settings import load_settings
 from transformers_gloc.training.hbert.study import Study
+from transformers_gloc.training.runner.script import run_stage
 
 SMALL = ["model.hidden_size=16", "pretraining.max_steps=2", "finetuning.max_steps=20", "finetuning.learning_rate=0.01"]
 SMALL += [f"{loop}.{key}" for loop in ("pretraining", "finetuning") for key in ("bf16=false", "checkpoints=1")]
@@ -76,8 +76,8 @@ def values_of(run):
     return {(r["system"], r["task"], r["metric"]): r["value"] for r in json.loads((run / "metrics.json").read_text())}
 
 
-def test_visits_are_stays_or_days_and_a_cohort_takes_in_both_icd_versions(source, run):
-    study = Study(source, run, load_settings(None, SMALL, [COHORT]))
+def test_visits_are_stays_or_days_and_a_cohort_takes_in_both_icd_versions(run):
+    study = Study(run, load_settings(None, SMALL, [COHORT]))
     visits, phenotypes = study.visits, study.phenotypes
     for index, name in enumerate(study.dataset.source_ids(visits.subject_ids)):
         patient, rows = int(name.removeprefix("patient-")), np.flatnonzero(visits.patient == index)
@@ -130,10 +130,10 @@ def test_only_what_a_change_affects_is_trained_again(source, run, tmp_path, trai
 def test_the_pretraining_script_leaves_what_phenotyping_goes_on_from(source, tmp_path, trained):
     settings = [*SMALL, "finetuning.max_steps=1"]
     options = ["--source", str(source), "--out", str(tmp_path), *(f"--set={setting}" for setting in settings)]
-    run_script(run_pretraining, None, options)
+    run_stage("hbert_pretraining", None, options)
     assert AutoModel.from_pretrained(tmp_path / "pretrained" / "hb").graph.edges.any()
     trained.clear()
-    run_script(run_phenotyping, None, options)
+    run_stage("hbert_phenotyping", None, options)
     assert list(trained) == ["hb_finetuning"]
 
 

@@ -8,7 +8,7 @@ from unittest.mock import patch
 from safetensors.torch import save_model
 
 from transformers_gloc.distributed import on_main, processes
-from transformers_gloc.training.hbert.runner import run_phenotyping
+from transformers_gloc.training.hbert.plan import run_phenotyping
 from transformers_gloc.training.hbert.settings import load_settings
 from transformers_gloc.training.loop_trainer import LoopTrainer
 from transformers_gloc.training.recipe import load_recipe

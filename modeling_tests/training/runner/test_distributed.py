@@ -100,7 +100,8 @@ def test_a_launch_ends_with_the_error_of_the_one_process_that_fails(tmp_path, ti
     (tmp_path / "theirs").touch()
     on_two_gpus = (
         "import torch; torch.cuda.device_count = lambda: 2\n"
-        "from transformers_gloc.training import launch, recipe\n"
+        "from transformers_gloc.training import recipe\n"
+        "from transformers_gloc.training.runner import launch\n"
         f"launch.use_all_gpus(recipe.load_recipe({str(tiny_recipe)!r}))"
     )
     ended = start("-c", on_two_gpus, "run", tmp_path / "theirs", "--out", tmp_path, "--recipe", tiny_recipe)

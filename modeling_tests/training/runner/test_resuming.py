@@ -15,7 +15,8 @@ from transformers_gloc.training.trainers import loop
 
 DIES_IN_SFT = """
 import os, signal, sys
-from transformers_gloc.training import loop, script
+from transformers_gloc.training.runner import script
+from transformers_gloc.training.trainers import loop
 
 def on_save(self, args, state, control, **_):
     if args.output_dir.endswith("hard") and state.global_step == 2:

@@ -1,5 +1,6 @@
 import json
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -7,15 +8,19 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from modeling_tests.command import gloc
 from transformers_gloc.errors import InputError
+from transformers_gloc.hub.checkpoint import find_checkpoint
+from transformers_gloc.training import plan as plan_module
 from transformers_gloc.training.plan import plan
-from transformers_gloc.training.recipe import SHIPPED, load_recipe
-from transformers_gloc.training.runner.claiming import claimed
-from transformers_gloc.training.runner.run import RUN_MARKER, run_recipe
+from transformers_gloc.training.recipe import RUN_MARKER, SHIPPED, load_recipe, recipe_of_run
+from transformers_gloc.training.runner.run import run_recipe
+from transformers_gloc.training.runner.scheduler import claimed
 from transformers_gloc.training.settings import Recipe
 from transformers_gloc.training.trainers import loop
 
 SCRIPTS = Path(__file__).parents[3] / "training_scripts"
+RESULTS = ("metrics.json", "report.html", "recipe.yaml")
 
 
 def stamps(out):
@@ -26,27 +31,72 @@ def redone(before, out):
     return {stage for stage, stamp in stamps(out).items() if stamp != before.get(stage)}
 
 
-def test_a_finished_run_is_left_as_it_is(run_copy, tiny_hospital, tiny_recipe):
-    before = stamps(run_copy)
-    run_recipe(tiny_hospital, run_copy, load_recipe(tiny_recipe))
-    assert redone(before, run_copy) == set()
+def finished(out):
+    """The bytes of the model, its results and its recipe."""
+    files = [*out.glob("model/**/*.*"), *out.glob("predictions/*/*"), *map(out.joinpath, RESULTS)]
+    return {file.relative_to(out): file.read_bytes() for file in files}
 
 
-def test_a_changed_setting_redoes_what_it_affects_and_withdraws_stale_results(run_copy, tiny_recipe):
-    before, recipe = stamps(run_copy), load_recipe(tiny_recipe, ["grpo.beta=0.1"])
-    run_recipe(None, run_copy, recipe, until="grpo")
-    assert not any((run_copy / name).exists() for name in ("model", "metrics.json", "predictions", "report.html"))
+def test_equal_bytes_redo_nothing(run_copy, tiny_hospital, tiny_recipe, tmp_path):
+    before, results = stamps(run_copy), finished(run_copy)
+    downloaded_again = shutil.copytree(tiny_hospital, tmp_path / tiny_hospital.name, copy_function=shutil.copy)
+    run_recipe(downloaded_again, run_copy, load_recipe(tiny_recipe))
+    assert redone(before, run_copy) == set() and finished(run_copy) == results
+
+
+def test_a_model_and_its_results_stay_until_their_successors_exist(run_copy, tiny_recipe, monkeypatch):
+    before, results = stamps(run_copy), finished(run_copy)
+    recipe = load_recipe(tiny_recipe, ["grpo.beta=0.1", "evaluation.evidence_cases=0"])
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(plan_module, "evaluate_run", lambda *_: 1 / 0)
+        run_recipe(None, run_copy, recipe)
+    assert redone(before, run_copy) >= {"grpo", "calibration"} and finished(run_copy) == results
+    assert load_recipe(recipe_of_run(run_copy)) == recipe
+
+    run_recipe(None, run_copy, recipe, until="calibration")
+    assert finished(run_copy / "stages" / "previous") == results and not (run_copy / "metrics.json").exists()
+    assert load_recipe(run_copy / "recipe.yaml") == recipe and find_checkpoint(run_copy).run is None
+
     run_recipe(None, run_copy, recipe)
     assert redone(before, run_copy) == {"grpo", "calibration", "evaluation"}
+    assert finished(run_copy).keys() == results.keys() and not (run_copy / "stages" / "previous").exists()
+    assert find_checkpoint(run_copy).run.settings["grpo"]["beta"] == 0.1
 
 
-def test_changed_data_makes_every_stage_stale(run_copy, tiny_hospital, tiny_recipe):
-    before = stamps(run_copy)
+def test_changed_data_makes_every_stage_stale_and_the_card_still_describes_the_model(
+    run_copy, tiny_hospital, tiny_recipe
+):
+    before, results = stamps(run_copy), finished(run_copy)
     recipe = load_recipe(tiny_recipe, ["data.seed=1"])
     with pytest.raises(InputError, match="Give the source again"):
         run_recipe(run_copy / "data", run_copy, recipe)
-    run_recipe(tiny_hospital, run_copy, recipe, until="backbone")
-    assert redone(before, run_copy) == {"data", "vocabulary", "backbone"} and not (run_copy / "model").exists()
+    run_recipe(tiny_hospital, run_copy, recipe, until="vocabulary")
+    assert redone(before, run_copy) == {"data", "vocabulary"} and finished(run_copy) == results
+    run = find_checkpoint(run_copy).run
+    assert run.settings["data"]["seed"] == 0 and run.dataset is None
+
+
+def test_a_run_started_again_keeps_its_recipe_and_a_new_one_gets_cpu_even_on_a_gpu(
+    run_copy, tiny_hospital, tmp_path, monkeypatch
+):
+    before = stamps(run_copy)
+    gloc("run", tiny_hospital, "--out", run_copy, "--set", "backbone.num_heads=5", fails=True)
+    gloc("run", tiny_hospital, "--out", run_copy)
+    assert redone(before, run_copy) == set()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert recipe_of_run(tmp_path / "new") == "cpu"
+
+
+def test_label_leakage_stops_a_run_before_any_training(tmp_path):
+    rows = ["subject_id,time,code"]
+    for patient in range(200):
+        rows += [f"{patient},2020-01-01 08:00,HOSPITAL_ADMISSION", f"{patient},2020-01-05 08:00,HOSPITAL_DISCHARGE"]
+        rows += [f"{patient},2020-01-05 08:00,MEDS_DEATH", f"{patient},2020-01-01 09:00,MORGUE"] * (patient % 2)
+    (tmp_path / "events.csv").write_text("\n".join(rows))
+    for _ in range(2):  # The second time, the data is up to date.
+        with pytest.raises(InputError, match="MORGUE"):
+            run_recipe(tmp_path / "events.csv", tmp_path / "run", Recipe())
+    assert list(stamps(tmp_path / "run")) == ["data"]
 
 
 def test_every_setting_belongs_to_a_stage_and_every_stage_has_a_script():
@@ -119,6 +169,7 @@ def test_a_script_runs_its_stage_with_flags_that_later_scripts_keep(run_copy, ti
 @pytest.mark.parametrize("name", ["demo", "cpu", "smollm2", "qwen3", "paper"])
 def test_the_shipped_recipes_are_valid(name):
     assert load_recipe(name) == load_recipe(SHIPPED / f"{name}.yaml") != Recipe()
+    assert not load_recipe(name).questions.never_about
 
 
 @pytest.mark.parametrize(

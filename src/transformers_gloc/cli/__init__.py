@@ -1,11 +1,8 @@
 """The `gloc` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
-import os
-import sys
-
 import typer
 
-from ..errors import InputError
+from ..process_state import as_command
 from .asking import calibrate, evaluate, explain, predict
 from .publishing import publish
 from .training import demo, phenotype, prepare, run, simulate, summarize
@@ -20,13 +17,6 @@ for command in (demo, simulate, prepare, run, predict, explain, evaluate, calibr
     app.command()(command)
 
 
+@as_command()
 def main() -> None:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    try:
-        app()
-    except (ValueError, OSError) as error:
-        # `RecordError` travels in checkpoints, so it cannot be an `InputError`, and importing it would load torch.
-        if not isinstance(error, (InputError, OSError)) and type(error).__name__ != "RecordError":
-            raise
-        sys.exit(f"Error: {error}")
+    app()

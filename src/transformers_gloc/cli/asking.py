@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from ..folders import replacing
+from ..folders import replacing, scratch_folder
 from .options import At, DataOverrides, Model, OutFolder, Question, Source, TaskName, console
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ def predict(
     check_answer_file(out)
     ask = load_pipeline(model)
     ask.processor.find_task(task, question)
-    with _dataset(data, out.parent, overrides) as dataset:
+    with open_dataset(data, out.parent, overrides) as dataset:
         console.print(adapt(ask, dataset).summary())
         points = points_to_ask(ask, dataset, task, question, at)
         unanswered = write_answers(ask, dataset, points, out, explain, task=task, question=question)
@@ -60,7 +59,7 @@ def explain(
 
     ask = load_pipeline(model)
     ask.processor.find_task(task, question)
-    with _dataset(data, html.parent if html else Path(), overrides) as dataset:
+    with open_dataset(data, html.parent if html else Path(), overrides) as dataset:
         console.print(adapt(ask, dataset).summary())
         case = explain_case(ask, dataset, subject, task, question, at)
     print_case(console, **case)
@@ -74,19 +73,21 @@ def evaluate(
     out: OutFolder,
     direct_only: Annotated[bool, Option("--direct-only", help="For a checkpoint from before SFT.")] = False,
     evidence_cases: Annotated[int, Option(min=0, help="Cases a task for the evidence analyses.")] = 500,
+    chain_cases: Annotated[int, Option(min=1, help="Cases a task that are also answered with a chain.")] = 5000,
     chains: Annotated[int, Option(min=1, help="Free chains a case, as in the paper, which has 5.")] = 1,
     overrides: DataOverrides = None,
 ) -> None:
     """Write metrics and a report for the held-out split, also of another hospital's data."""
-    from ..evaluation.evaluate import print_results
     from ..evaluation.external_validation import RESULTS_MARKER, evaluate_model
+    from ..evaluation.reports.terminal import print_results
     from ..inference.adaptation import adapt
     from ..inference.loading import load_pipeline
 
-    with replacing(out, RESULTS_MARKER) as draft, _dataset(data, draft, overrides) as dataset:
+    options = {"chain_cases": 0 if direct_only else chain_cases, "evidence_cases": evidence_cases, "chains": chains}
+    with replacing(out, RESULTS_MARKER) as draft, open_dataset(data, draft, overrides) as dataset:
         ask = load_pipeline(model)
         console.print((coverage := adapt(ask, dataset)).summary())
-        evaluate_model(ask, dataset, coverage, draft, direct_only, evidence_cases, chains)
+        evaluate_model(ask, dataset, coverage, draft, **options)
     print_results(console, out)
 
 
@@ -96,7 +97,7 @@ def calibrate(model: Model, data: Source, out: OutFolder, overrides: DataOverrid
     from ..inference.adaptation import adapt
     from ..inference.loading import load_pipeline
 
-    with replacing(out, MODEL_MARKER) as draft, _dataset(data, draft, overrides) as dataset:
+    with replacing(out, MODEL_MARKER) as draft, open_dataset(data, draft, overrides) as dataset:
         ask = load_pipeline(model)
         console.print(adapt(ask, dataset).summary())
         calibrate_copy(ask, dataset, draft)
@@ -105,7 +106,7 @@ def calibrate(model: Model, data: Source, out: OutFolder, overrides: DataOverrid
 
 
 @contextmanager
-def _dataset(data: Path, beside: Path, overrides: list[str] | None) -> Iterator["PreparedDataset"]:
+def open_dataset(data: Path, beside: Path, overrides: list[str] | None) -> Iterator["PreparedDataset"]:
     """A prepared dataset as it is. A raw source is prepared beside the output, and removed afterwards."""
     from ..data import PreparedDataset, is_prepared, prepare
     from ..distributed import on_main
@@ -118,8 +119,7 @@ def _dataset(data: Path, beside: Path, overrides: list[str] | None) -> Iterator[
 
         @on_main
         def prepared() -> PreparedDataset:
-            beside.mkdir(parents=True, exist_ok=True)
-            scratch = stack.enter_context(TemporaryDirectory(prefix=".gloc-", dir=beside))
-            return prepare(data, Path(scratch) / "data", load_data_settings(overrides or []))
+            scratch = stack.enter_context(scratch_folder(beside))
+            return prepare(data, scratch / "data", load_data_settings(overrides or []))
 
         yield prepared()

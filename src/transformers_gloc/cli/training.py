@@ -5,17 +5,19 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from ..process_state import keep_freed_memory
 from .options import DataOverrides, Format, Labels, OutFolder, Questions, Source, console, data_flags
 
 
 def demo(out: OutFolder = Path("gloc-demo")) -> None:
     """Simulate a hospital, train on it for a few minutes, and show one cited answer."""
-    from ..evaluation.evaluate import print_results
     from ..evaluation.reports.case_page import print_case
+    from ..evaluation.reports.terminal import print_results
     from ..inference.loading import load_pipeline
     from ..inference.predict import explain_case
     from ..training.runner.demo import TASK, pick_case, run_demo
 
+    keep_freed_memory()
     dataset = run_demo(out).dataset
     print_results(console, out)
     case = pick_case(out)
@@ -55,7 +57,7 @@ def prepare(
 def run(
     source: Source,
     out: OutFolder,
-    recipe: Annotated[str | None, Option(help="A name or a YAML file. By default qwen3 on a GPU, else cpu.")] = None,
+    recipe: Annotated[str | None, Option(help="A name or a YAML file. By default the run's own, or cpu.")] = None,
     overrides: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Such as grpo.beta=0.1.")] = None,
     source_format: Format = None,
     labels: Labels = None,
@@ -63,16 +65,17 @@ def run(
     until: Annotated[str, Option(metavar="STAGE", help="Stop after this stage.")] = "evaluation",
 ) -> None:
     """Run every stage, then evaluate. Run again, it resumes, and redoes only what a changed setting affects."""
-    from ..training.recipe import default_recipe, load_recipe
+    from ..training.recipe import load_recipe, recipe_of_run
 
     flags = {"data": data_flags(source_format, labels, questions)}
-    settings = load_recipe(recipe or default_recipe(), overrides or [], flags)
+    settings = load_recipe(recipe or recipe_of_run(out), overrides or [], flags)
 
-    from ..evaluation.evaluate import print_results
+    from ..evaluation.reports.terminal import print_results
     from ..training.runner.launch import use_all_gpus
     from ..training.runner.run import run_recipe
 
     use_all_gpus(settings)
+    keep_freed_memory()
     run_recipe(source, out, settings, until)
     if until == "evaluation":
         print_results(console, out)
@@ -94,8 +97,9 @@ def phenotype(
     settings = load_settings(config, overrides or [], cohort or [], ccsr, hierarchy or [], compare)
 
     from ..evaluation.reports.phenotype_report import print_phenotype_results
-    from ..training.hbert.runner import run_phenotyping
+    from ..training.hbert.plan import run_phenotyping
 
+    keep_freed_memory()
     run_phenotyping(source, out, settings)
     print_phenotype_results(console, out)
 

@@ -1,85 +1,107 @@
-"""A model's results on a held-out split: predictions, metrics.json, report.html and a table for the terminal."""
+"""A model's results on the held-out split: predictions, metrics.json and report.html."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
 from ..data import PreparedDataset
 from ..inference.batching import answer_labels
 from ..models import EhrQuestionAnsweringPipeline
-from .metrics.scores import POOLED, metric_row, score_predictions
+from ..progress import say
+from .evidence.analysis import EvidenceAnalysis
+from .metrics.decisions import calibration_rows
+from .metrics.scores import POOLED, Cases, affordable_resamples, metric_row, score_predictions
 from .metrics.subgroups import read_demographics
 from .predictions import Predictions, prediction_table, write_predictions
+from .reports.formatting import limit_notes
 from .reports.report import write_report
 
 Rows = list[dict[str, Any]]
+CHAIN_CASES = 5000
 
 
 def predict_held_out(
-    ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, task: str, systems: dict[str, str], into: Predictions
+    ask: EhrQuestionAnsweringPipeline,
+    dataset: PreparedDataset,
+    task: str,
+    systems: dict[str, str],
+    into: Predictions,
+    at_most: int | None = None,
 ) -> None:
     """Add the task's predictions for each of `systems`, which maps an answer mode to the name that it gets."""
-    points, log_odds = answer_labels(ask, dataset, task, "held_out", tuple(systems))
+    points, log_odds = answer_labels(ask, dataset, task, "held_out", tuple(systems), at_most)
     for mode, system in systems.items():
         probabilities = [ask.processor.tasks[task].probability(value, mode) for value in log_odds[mode]]
         into.setdefault(system, {})[task] = prediction_table(points, probabilities)
 
 
-def model_rows(ask: EhrQuestionAnsweringPipeline, tasks: Iterable[str], understood: float | None = None) -> Rows:
-    """Whether each task is calibrated for this source, and the share of its events that the model understood."""
-    facts = [(task, "calibrated", float(ask.processor.tasks[task].is_calibrated)) for task in tasks]
-    facts += [] if understood is None else [(POOLED, "events_understood", understood)]
-    return [metric_row("model", *fact) for fact in facts]
+@dataclass
+class HeldOutEvaluation:
+    """Scores a model on a dataset's held-out split, for the last stage of a run and for `gloc evaluate` alike.
 
+    Attributes:
+        chain_cases: Cases a task that are also answered with a chain. With more, a seeded sample is. 0 means none.
+        evidence_cases: Cases a task for the evidence analyses.
+        interventions: Whether those include deletions, masked slots and closed routes.
+        chains: Free chains a case in those analyses.
+        sft: The checkpoint before GRPO, whose free chains are compared.
+        predictions, rows: Those of other systems, and further rows of metrics.json. The model's own are added.
+    """
 
-def write_results(
-    folder: Path,
-    dataset: PreparedDataset,
-    predictions: Predictions,
-    more: Rows,
-    curves: dict[str, Rows],
-    resamples: int,
-) -> None:
-    metrics = score_predictions(predictions, resamples) + more
-    write_predictions(folder / "predictions", predictions)
-    (folder / "metrics.json").write_text(json.dumps(metrics, indent=1, allow_nan=False))
-    write_report(
-        folder / "report.html",
-        title=f"GLoC-EHR on {dataset.name}",
-        metrics=metrics,
-        predictions=predictions,
-        audit=dataset.audit,
-        curves=curves,
-        demographics=read_demographics(dataset),
-    )
+    ask: EhrQuestionAnsweringPipeline
+    dataset: PreparedDataset
+    chain_cases: int = CHAIN_CASES
+    evidence_cases: int = 500
+    interventions: bool = True
+    chains: int = 1
+    resamples: int = 1000
+    sft: EhrQuestionAnsweringPipeline | None = None
+    predictions: Predictions = field(default_factory=dict)
+    rows: Rows = field(default_factory=list)
 
+    def write(self, folder: Path, tasks: Sequence[str], curves: dict[str, Rows] | None = None) -> None:
+        """Answer `tasks` and write the results into `folder`. `curves` holds each training loop's log history."""
+        own: Predictions = {}
+        analysis = EvidenceAnalysis(self.ask, self.sft)
+        for task in tasks:
+            self._answer(task, own)
+            if self.evidence_cases and self.chain_cases:
+                analysis.add_task(self.dataset, task, self.evidence_cases, self.interventions, self.chains)
+        predictions = own | self.predictions
+        metrics = self._score(predictions) + self.rows + analysis.rows(self.resamples)
+        for note in limit_notes(metrics):
+            say(note)
+        write_predictions(folder / "predictions", predictions)
+        (folder / "metrics.json").write_text(json.dumps(metrics, indent=1, allow_nan=False))
+        write_report(
+            folder / "report.html",
+            title=f"GLoC-EHR on {self.dataset.name}",
+            metrics=metrics,
+            predictions=predictions,
+            audit=self.dataset.audit,
+            curves=curves or {},
+            demographics=read_demographics(self.dataset),
+        )
 
-def print_results(console: Console, folder: Path) -> None:
-    """AUROC by system and task, and the share of unsupported bullets."""
-    metrics = json.loads((folder / "metrics.json").read_text())
-    scores = [row for row in metrics if row["metric"] == "auroc" and " - " not in row["system"]]
-    tasks = list(dict.fromkeys(row["task"] for row in scores))
-    table = Table(
-        Column("system", no_wrap=True), *tasks, title="Held-out AUROC (95% interval)", box=None, title_justify="left"
-    )
-    for system in dict.fromkeys(row["system"] for row in scores):
-        cells = {row["task"]: _figure(row) for row in scores if row["system"] == system}
-        table.add_row(Text(system), *(cells.get(task, "") for task in tasks))
-    console.print(table)
-    shares = {row["system"]: row for row in metrics if (row["metric"], row["task"]) == ("unsupported_share", POOLED)}
-    names = {"sft_free": "free, after SFT", "reasoning_free": "free, after GRPO", "reasoning": "grounded"}
-    for system, name in names.items():
-        if system in shares:
-            console.print(f"Unsupported bullets, {name}: {_figure(shares[system])}", highlight=False)
-    console.print(Text(f"Report: {folder / 'report.html'}"))
+    def _answer(self, task: str, into: Predictions) -> None:
+        """The direct answer for every case, and a chain for as many as are allowed."""
+        spec, cases = self.ask.processor.tasks[task], len(self.dataset.labels(task, "held_out"))
+        modes = ("direct", "reasoning") if self.chain_cases >= max(cases, 1) else ("direct",)
+        predict_held_out(self.ask, self.dataset, task, {mode: mode for mode in modes}, into)
+        if 0 < self.chain_cases < cases:
+            predict_held_out(self.ask, self.dataset, task, {"reasoning": "reasoning"}, into, self.chain_cases)
+            self.rows.append(metric_row("reasoning", task, "sampled_from", cases))
+        self.rows.append(metric_row("model", task, "calibrated", float(spec.is_calibrated)))
+        self.rows.append(metric_row("model", task, "threshold", spec.threshold))
 
-
-def _figure(row: dict[str, Any]) -> str:
-    if row["value"] is None:
-        return "undefined"
-    return f"{row['value']:.3f}" + ("" if row["low"] is None else f" ({row['low']:.3f}–{row['high']:.3f})")
+    def _score(self, predictions: Predictions) -> Rows:
+        resamples = affordable_resamples(predictions, self.resamples)
+        rows = score_predictions(predictions, resamples)
+        if resamples < self.resamples:
+            rows.append(metric_row("model", POOLED, "resamples", resamples))
+        for system, tables in predictions.items():
+            for task, table in tables.items():
+                rows += calibration_rows(system, task, Cases.from_table(table))
+        return rows

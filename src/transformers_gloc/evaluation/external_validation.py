@@ -1,6 +1,7 @@
 """`gloc evaluate` and `gloc calibrate`: a finished model on any dataset."""
 
 from pathlib import Path
+from typing import Any
 
 from ..data import PreparedDataset
 from ..errors import InputError
@@ -11,14 +12,12 @@ from ..inference.adaptation import (
     load_description_backbone,
     record_source,
 )
-from ..inference.calibration import MIN_CASES_A_CLASS, MODES, calibrate_task
+from ..inference.calibration import MIN_CASES_A_CLASS, calibrate_task
 from ..models import EhrQuestionAnsweringPipeline
-from .evaluate import model_rows, predict_held_out, write_results
-from .evidence.analysis import EvidenceAnalysis
-from .predictions import Predictions
+from .evaluate import HeldOutEvaluation
+from .metrics.scores import POOLED, metric_row
 
 RESULTS_MARKER, MODEL_MARKER = ".gloc-evaluation", ".gloc-calibrated"
-RESAMPLES = 1000
 
 
 def shared_tasks(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> list[str]:
@@ -31,22 +30,11 @@ def shared_tasks(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) ->
 
 
 def evaluate_model(
-    ask: EhrQuestionAnsweringPipeline,
-    dataset: PreparedDataset,
-    coverage: Coverage,
-    folder: Path,
-    direct_only: bool,
-    evidence_cases: int,
-    chains: int,
+    ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, coverage: Coverage, folder: Path, **options: Any
 ) -> None:
-    predictions: Predictions = {}
-    analysis, tasks = EvidenceAnalysis(ask), shared_tasks(ask, dataset)
-    for task in tasks:
-        predict_held_out(ask, dataset, task, {mode: mode for mode in MODES[: 1 if direct_only else 2]}, predictions)
-        if evidence_cases and not direct_only:
-            analysis.add_task(dataset, task, evidence_cases, interventions=True, chains=chains)
-    rows = model_rows(ask, tasks, coverage.understood)
-    write_results(folder, dataset, predictions, rows + analysis.rows(RESAMPLES), {}, RESAMPLES)
+    """`options` are those of [`HeldOutEvaluation`]."""
+    rows = [metric_row("model", POOLED, "events_understood", coverage.understood)]
+    HeldOutEvaluation(ask, dataset, rows=rows, **options).write(folder, shared_tasks(ask, dataset))
 
 
 def calibrate_copy(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, folder: Path) -> None:

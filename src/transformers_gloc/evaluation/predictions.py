@@ -7,6 +7,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ..folders import writing
+
 #: By system, then by task.
 Predictions = dict[str, dict[str, pa.Table]]
 SCHEMA = pa.schema(
@@ -33,13 +35,11 @@ def prediction_file(folder: Path, system: str, task: str) -> Path:
 
 
 def write_predictions(folder: Path, predictions: Predictions) -> None:
-    """A file gets its name only when it is whole."""
     for system, tables in predictions.items():
         (folder / system).mkdir(parents=True, exist_ok=True)
         for task, table in tables.items():
-            file = prediction_file(folder, system, task)
-            pq.write_table(table, file.with_suffix(".part"))
-            file.with_suffix(".part").replace(file)
+            with writing(prediction_file(folder, system, task)) as draft:
+                pq.write_table(table, draft)
 
 
 def read_predictions(folder: Path) -> Predictions:

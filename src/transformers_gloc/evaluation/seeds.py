@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from ..errors import InputError
+from ..folders import write_text
 from .predictions import read_predictions
+from .reports.formatting import figure
+from .reports.terminal import print_table
 
 METRICS_FILE = "metrics.json"
 CASE_COLUMNS = ("subject_id", "prediction_time", "boolean_value")
@@ -75,8 +76,7 @@ def _read_run(folder: Path) -> tuple[dict[tuple[str, str, str], float | None], H
 def write_summary(file: Path, rows: list[dict[str, Any]]) -> None:
     if file.suffix != ".json" or file.name == METRICS_FILE:
         raise InputError(f"The summary needs a .json file other than a run's {METRICS_FILE}, not {file}.")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(json.dumps(rows, indent=1, allow_nan=False), encoding="utf-8")
+    write_text(file, json.dumps(rows, indent=1, allow_nan=False))
 
 
 def print_summary(console: Console, rows: list[dict[str, Any]]) -> None:
@@ -84,16 +84,11 @@ def print_summary(console: Console, rows: list[dict[str, Any]]) -> None:
     most = max((row["runs"] for row in rows), default=0)
     for metric in ("auroc", "auprc"):
         cells = {(row["system"], row["task"]): _cell(row, most) for row in rows if row["metric"] == metric}
-        tasks = list(dict.fromkeys(task for _, task in cells))
-        title = f"Held-out {metric.upper()}, mean ± SD of {most} runs"
-        table = Table("system", *tasks, title=title, box=None, title_justify="left", min_width=len(title))
-        for system in dict.fromkeys(system for system, _ in cells):
-            table.add_row(Text(system), *(cells.get((system, task), "") for task in tasks))
-        console.print(table)
+        print_table(console, f"Held-out {metric.upper()}, mean ± SD of {most} runs", cells)
 
 
 def _cell(row: dict[str, Any], most: int) -> str:
     if row["mean"] is None:
         return "undefined"
-    spread = "" if row["sd"] is None else f" ± {row['sd']:.3f}"
-    return f"{row['mean']:.3f}{spread}" + ("" if row["runs"] == most else f" ({row['runs']} of {most})")
+    spread = "" if row["sd"] is None else f" ± {figure(row['sd'])}"
+    return figure(row["mean"]) + spread + ("" if row["runs"] == most else f" ({row['runs']} of {most})")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import groupby, islice
 
+import numpy as np
 import pyarrow as pa
 
 from ..data import PreparedDataset
@@ -72,14 +73,24 @@ def preprocess(ask: EhrQuestionAnsweringPipeline, batch: list[Asked], **task: st
 
 
 def answer_labels(
-    ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, task: str, split: str, modes: tuple[str, ...]
+    ask: EhrQuestionAnsweringPipeline,
+    dataset: PreparedDataset,
+    task: str,
+    split: str,
+    modes: tuple[str, ...],
+    at_most: int | None = None,
 ) -> tuple[list[Point], dict[str, list[float]]]:
-    """A split's cases that have a known event, and their raw log-odds in each of the modes "direct" and "reasoning"."""
+    """A split's cases that have a known event, and their raw log-odds in each of the modes "direct" and "reasoning".
+
+    With `at_most`, a seeded sample of that many cases is answered.
+    """
+    labels = dataset.labels(task, split)
+    labels = labels.take(np.sort(np.random.default_rng(0).permutation(len(labels))[:at_most]))
     points: list[Point] = []
     log_odds: dict[str, list[float]] = {mode: [] for mode in modes}
-    for batch in ask_in_batches(ask, dataset, dataset.labels(task, split), f"{task}, {split}", task=task):
+    for batch in ask_in_batches(ask, dataset, labels, f"{task}, {split}", task=task):
         points += [asked.point for asked in batch if asked.query]
         if queries := [asked.query for asked in batch if asked.query]:
             for mode in modes:
-                log_odds[mode] += [reply.log_odds for reply in ask.forward(queries, explain=mode == "reasoning")]
+                log_odds[mode] += ask.log_odds(queries, mode)
     return points, log_odds

@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 from ..data import PreparedDataset, Task
 from ..distributed import is_main, processes, shared_map
 from ..errors import InputError
+from ..folders import writing
 from ..models import EhrQuestionAnsweringPipeline
 from .batching import Asked, batch_size, preprocess, read_in_batches
 
@@ -106,15 +107,9 @@ def write_answers(
     if not is_main():
         deque(tables(), maxlen=0)
         return unanswered
-    out.parent.mkdir(parents=True, exist_ok=True)
-    draft = out.with_name(f".{out.name}.part")
-    try:
-        {".parquet": _write_parquet, ".csv": _write_csv, ".jsonl": _write_jsonl}[out.suffix.lower()](
-            draft, schema, tables()
-        )
-        draft.replace(out)
-    finally:
-        draft.unlink(missing_ok=True)
+    with writing(out) as draft:
+        write = {".parquet": _write_parquet, ".csv": _write_csv, ".jsonl": _write_jsonl}[out.suffix.lower()]
+        write(draft, schema, tables())
     return unanswered
 
 

@@ -1,8 +1,8 @@
-# The paper's sizes with this project's additions. The default on a GPU.
+# The paper's sizes with this project's additions. It needs a large GPU.
 extends: paper
 data: {current_stay_only: false}
 vocabulary: {pool_events: true}
-questions: {moments: 200000, never_about: [sodium, platelet]}
+questions: {moments: 200000}
 descriptions: {shrinkage: 0.1}
 encoder: {keep_concept: 0.8, value_weight: 2, event_dropout: 0.4}
 warmup: {epochs: 3, batch_size: 64, learning_rate: 1.0e-4, event_dropout: 0.4, position_dropout: 0.1, statistic_dropout: 0.2}

@@ -1,35 +1,24 @@
 """The stages of a recipe, in their order, and what each depends on."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-
 from .baselines import train_baselines
-from .runner.workspace import Workspace
+from .recipe import RECIPE_FILE
+from .runner.scheduler import Stage
 from .settings import Recipe
-from .stages.alignment import align_globally, align_locally
 from .stages.backbone import build_backbone
 from .stages.calibration import calibrate_model
 from .stages.descriptions import build_descriptions
-from .stages.direct import train_direct, train_single_tasks
+from .stages.direct import train_direct
 from .stages.distillation import distil_encoder
 from .stages.encoder import pretrain_encoder
 from .stages.evaluation import evaluate_run
+from .stages.global_alignment import align_globally
 from .stages.grpo import train_grpo
+from .stages.local_alignment import align_locally
 from .stages.rationales import write_rationales
 from .stages.sft import train_sft
+from .stages.single_task import train_single_tasks
 from .stages.vocabulary import build_vocabulary
 from .stages.warmup import warm_up_encoder
-
-
-@dataclass(frozen=True)
-class Stage:
-    """`needs` are the stages whose output it reads. `publishes` are moved from its folder to the top of the run."""
-
-    run: Callable[[Workspace, Path], None]
-    needs: tuple[str, ...]
-    sections: tuple[str, ...]
-    publishes: tuple[str, ...] = ()
 
 
 def plan(recipe: Recipe) -> dict[str, Stage]:
@@ -48,7 +37,7 @@ def plan(recipe: Recipe) -> dict[str, Stage]:
         "rationales": Stage(write_rationales, (teacher_reads,), ("seed", "rationales")),
         "sft": Stage(train_sft, ("rationales", recipe.sft.start_from), ("sft",)),
         "grpo": Stage(train_grpo, ("sft",), ("grpo",)),
-        "calibration": Stage(calibrate_model, ("grpo",), ("calibration",), ("model",)),
+        "calibration": Stage(calibrate_model, ("grpo",), ("calibration",), ("model", RECIPE_FILE)),
         "baselines": (
             Stage(train_baselines, ("encoder",), ("seed", "baselines", "warmup"))
             if recipe.baselines.needs_encoder
@@ -58,6 +47,6 @@ def plan(recipe: Recipe) -> dict[str, Stage]:
             evaluate_run,
             ("calibration", "baselines", "single_task", "direct"),
             ("evaluation",),
-            ("predictions", "metrics.json", "report.html"),
+            ("predictions", "metrics.json", "report.html", RECIPE_FILE),
         ),
     }

@@ -1,29 +1,40 @@
 """Reading a recipe: a shipped name or a YAML file, which may extend another, with overrides on top."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_jsonable_python
 
 from ..data import DataSettings
 from ..errors import InputError
+from ..progress import say
 from .settings import Recipe
 
 SHIPPED = Path(__file__).parents[1] / "recipes"
+DEFAULT_RECIPE = "cpu"
+#: In a run's folder: the file that marks it as ours, the settings of its model, and those of its latest start.
+RUN_MARKER, RECIPE_FILE, LATEST_SETTINGS = ".gloc-run", "recipe.yaml", "stages/latest.yaml"
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
-def default_recipe() -> str:
-    import torch
+def recipe_of_run(out: Path) -> str | Path:
+    """The recipe to use when none is given: that of the run in `out`, with all its settings, or else the default."""
+    for file in (out / LATEST_SETTINGS, out / RECIPE_FILE):
+        if (out / RUN_MARKER).is_file() and file.is_file():
+            say(f"Going on with the settings of the run in {out}. Give a recipe to start from other ones.")
+            return file
+    return DEFAULT_RECIPE
 
-    return "qwen3" if torch.cuda.is_available() else "cpu"
 
-
-def load_recipe(name_or_file: str | Path, overrides: Sequence[str] = (), flags: dict[str, Any] | None = None) -> Recipe:
+def load_recipe(
+    name_or_file: str | os.PathLike, overrides: Sequence[str] = (), flags: dict[str, Any] | None = None
+) -> Recipe:
     """The recipe with each `section.key=value` of `overrides`, and then `flags`. An unknown key is an error."""
-    return validate(Recipe, _read(str(name_or_file), Path(), ()), overrides, flags)
+    return validate(Recipe, read_settings(name_or_file), overrides, flags)
 
 
 def load_data_settings(overrides: Sequence[str], flags: dict[str, Any] | None = None) -> DataSettings:
@@ -41,14 +52,29 @@ def validate(
         value = _parse(text, override)
         for key in reversed(path.strip().split(".")):
             value = {key: value}
-        settings = _merge(settings, value)
+        settings = merge(settings, value)
     try:
-        return schema.model_validate(_merge(settings, flags or {}))
+        return schema.model_validate(merge(settings, flags or {}))
     except ValidationError as error:
         raise InputError("The settings are wrong:" + "".join(map(_describe, error.errors()))) from None
 
 
-def _read(name: str, folder: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+def settings_as_yaml(settings: BaseModel, absolute_paths: bool = False) -> str:
+    """With `absolute_paths`, the text means the same from any working directory."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(plain, value))
+        return to_jsonable_python(value.absolute() if absolute_paths and isinstance(value, Path) else value)
+
+    return yaml.safe_dump(plain(settings.model_dump()), sort_keys=False)
+
+
+def read_settings(name: str | os.PathLike, folder: Path = Path(), extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """The mapping in a shipped recipe or a YAML file, on top of the one that it `extends`."""
+    name = str(name)
     shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
     path = shipped.get(name, folder / name).resolve()
     if not path.is_file():
@@ -59,7 +85,7 @@ def _read(name: str, folder: Path, extended_by: tuple[Path, ...]) -> dict[str, A
     if not isinstance(settings, dict):
         raise InputError(f"The recipe {path} must be a mapping of sections, such as `extends: cpu`.")
     parent = settings.pop("extends", None)
-    return settings if parent is None else _merge(_read(str(parent), path.parent, (*extended_by, path)), settings)
+    return settings if parent is None else merge(read_settings(parent, path.parent, (*extended_by, path)), settings)
 
 
 def _parse(text: str | bytes, origin: str) -> Any:
@@ -69,9 +95,9 @@ def _parse(text: str | bytes, origin: str) -> Any:
         raise InputError(f"{origin} is not valid YAML: {error}") from None
 
 
-def _merge(base: Any, change: Any) -> Any:
+def merge(base: Any, change: Any) -> Any:
     if isinstance(base, dict) and isinstance(change, dict):
-        return base | {key: _merge(base.get(key), value) for key, value in change.items()}
+        return base | {key: merge(base.get(key), value) for key, value in change.items()}
     return change
 
 

@@ -13,12 +13,15 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from ...errors import InputError
+from ...progress import progress
 
 METRICS = ("auroc", "auprc", "brier", "calibration_error")
 CALIBRATION_BINS = 10
 #: The task of a figure that is taken over the cases of all tasks together.
 POOLED = "all"
 _WEIGHTS_AT_ONCE = 200_000
+#: A bootstrap weighs at most this many cases over all its resamples and systems, but has at least that many resamples.
+MAX_WEIGHTS, MIN_RESAMPLES = 300_000_000, 200
 
 
 @dataclass(frozen=True)
@@ -90,13 +93,19 @@ def _running_sum(values: np.ndarray) -> np.ndarray:
     return sums
 
 
-def _patient_weights(patients: int, resamples: int, seed: int) -> Iterator[np.ndarray]:
+def affordable_resamples(predictions: dict[str, dict[str, pa.Table]], wanted: int) -> int:
+    """`wanted`, or fewer where there are so many cases that the bootstrap would take many minutes."""
+    cases = sum(len(table) for tables in predictions.values() for table in tables.values())
+    return min(wanted, max(MIN_RESAMPLES, MAX_WEIGHTS // max(cases, 1)))
+
+
+def _patient_weights(patients: int, resamples: int, seed: int, cases: int = 0) -> Iterator[np.ndarray]:
     """Batches of [resample, patient]. The first row is the sample itself. One patient cannot be resampled."""
     if resamples < 0:
         raise InputError(f"The number of resamples must be 0 or more, not {resamples}.")
     yield np.ones((1, patients))
     if patients > 1:
-        rng, batch = np.random.default_rng(seed), max(1, _WEIGHTS_AT_ONCE // patients)
+        rng, batch = np.random.default_rng(seed), max(1, _WEIGHTS_AT_ONCE // max(patients, cases))
         for start in range(0, resamples, batch):
             draws = rng.integers(patients, size=(min(batch, resamples - start), patients))
             yield np.array([np.bincount(draw, minlength=patients) for draw in draws], dtype=np.float64)
@@ -150,9 +159,11 @@ def score_predictions(predictions: dict[str, dict[str, pa.Table]], resamples: in
     patients = np.unique(np.concatenate([np.empty(0, np.int64), *(cases.subjects for cases in distinct.values())]))
     columns = {key: np.searchsorted(patients, cases.subjects) for key, cases in distinct.items()}
     scores: dict[int, list[np.ndarray]] = {key: [] for key in distinct}
-    for weights in _patient_weights(len(patients), resamples, seed):
-        for key, cases in distinct.items():
-            scores[key].append(cases.scores(weights.take(columns[key], axis=1)))
+    with progress(None, "Bootstrap", 1 + resamples, delay=2) as bar:
+        for weights in _patient_weights(len(patients), resamples, seed, max(map(len, distinct.values()), default=0)):
+            for key, cases in distinct.items():
+                scores[key].append(cases.scores(weights.take(columns[key], axis=1)))
+            bar.update(len(weights))
 
     rows = []
     for system, tasks in entries.items():

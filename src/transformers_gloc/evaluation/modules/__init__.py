@@ -1,4 +1,4 @@
-"""The metrics as `evaluate` modules, one folder each, which load offline.
+"""The metrics as `evaluate` modules, one script each, which load offline.
 
 >>> auroc = evaluate.load(metric_path("auroc"), keep_in_memory=True)  # doctest: +SKIP
 """
@@ -11,7 +11,7 @@ NAMES = ("auroc", "auprc", "brier", "calibration_error", "evidence")
 
 
 def metric_path(name: str) -> str:
-    """The folder to give to `evaluate.load`."""
+    """The path to give to `evaluate.load`."""
     if name not in NAMES:
         raise InputError(f"There is no metric {name!r}. The metrics are {', '.join(NAMES)}.")
-    return str(Path(__file__).parent / name)
+    return str(Path(__file__).parent / f"{name}.py")

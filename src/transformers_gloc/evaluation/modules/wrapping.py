@@ -1,6 +1,7 @@
 """From the lists that `evaluate` passes to the rows of metrics.json, and from those to its flat result.
 
-A script imports this module and not its class, since `evaluate.load` takes the first metric class that it finds.
+A script imports this module and not its class, since `evaluate.load` takes the first metric class that it finds. It
+imports by absolute name, since `evaluate.load` runs a copy of it.
 """
 
 from collections import defaultdict
@@ -49,9 +50,7 @@ def flatten(rows: list[dict[str, Any]]) -> dict[str, float | None]:
 
 
 class ProbabilityMetric(evaluate.Metric):
-    """The one of `score_predictions`' metrics that a subclass names. An undefined value is None."""
-
-    metric: str
+    """The one of `score_predictions`' metrics that a subclass is named after. An undefined value is None."""
 
     def _info(self) -> evaluate.MetricInfo:
         return evaluate.MetricInfo(
@@ -81,4 +80,4 @@ class ProbabilityMetric(evaluate.Metric):
             }
         )
         rows = score_predictions({"the model": {task: cases.take(at) for task, at in indices.items()}}, resamples)
-        return flatten([row for row in rows if row["metric"] == self.metric])
+        return flatten([row for row in rows if row["metric"] == self.name])

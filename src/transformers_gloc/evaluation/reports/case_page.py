@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .case_view import percent, view_case
+from .case_view import view_case
+from .formatting import percent
 from .templates import write_page
 from .timeline import lay_out
 

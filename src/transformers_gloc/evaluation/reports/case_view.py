@@ -9,6 +9,7 @@ import meds
 import pyarrow as pa
 
 from ...errors import InputError
+from .formatting import percent
 
 
 @dataclass
@@ -50,11 +51,6 @@ class CaseView:
     events: list[Event]  # static ones first, then by time
     findings: list[Finding]
     effect_note: str
-
-
-def percent(probability: float) -> str:
-    """Never rounded to a certainty."""
-    return "<0.1%" if probability < 0.001 else ">99.9%" if probability > 0.999 else f"{probability:.1%}"
 
 
 def _minute(time: datetime) -> str:

@@ -1,4 +1,4 @@
-"""Names and figures as the report words them."""
+"""Names and figures as the reports, the case page and the terminal word them."""
 
 import re
 
@@ -25,6 +25,7 @@ _NAMES = {
     "macro": "Mean over tasks",
     "look_up": "Look-up",
     "brier": "Brier score",
+    "events_understood": "Share of events understood",
 }
 _CAPITALS = re.compile(r"\b(?:auroc|auprc|sft|grpo|gru|retain|llm|ehr|bert|lora|kl|hb|berto|leafo6?)\b")
 
@@ -41,3 +42,36 @@ def figure(value: float, signed: bool = False) -> str:
     if isinstance(value, int) or abs(value) >= 1000:
         return f"{value:,.0f}"
     return f"{value:{'+' if signed else ''}z.3f}".replace("-", "−")
+
+
+def percent(probability: float) -> str:
+    """A probability is never rounded to a certainty."""
+    return "<0.1%" if probability < 0.001 else ">99.9%" if probability > 0.999 else f"{probability:.1%}"
+
+
+def with_interval(row: dict) -> str:
+    """A row of metrics.json, as in "0.871 (0.855–0.886)"."""
+    if row["value"] is None:
+        return "undefined"
+    return figure(row["value"]) + ("" if row["low"] is None else f" ({figure(row['low'])}–{figure(row['high'])})")
+
+
+def limit_notes(metrics: list[dict]) -> list[str]:
+    """A sentence for each row of metrics.json that records a limit which cut the work short."""
+    values = {(row["system"], row["task"], row["metric"]): row["value"] for row in metrics}
+    notes = []
+    for (system, task, metric), value in values.items():
+        subject = f"{readable(task)}: {readable(system)}"
+        if metric == "sampled_from":
+            notes.append(
+                f"{subject} is scored on a seeded sample of {values[system, task, 'cases']:,} of the {value:,} "
+                "held-out cases (evaluation.chain_cases). Its paired differences use those same cases."
+            )
+        elif metric == "trained_on_sample_from":
+            notes.append(
+                f"{subject} learned from a seeded sample of {values[system, task, 'training_cases']:,} of the "
+                f"{value:,} training and tuning cases (baselines.training_cases)."
+            )
+        elif metric == "resamples":
+            notes.append(f"With so many cases, the bootstrap was cut to {value:,} resamples.")
+    return notes

@@ -10,7 +10,6 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 from scipy.ndimage import gaussian_filter
 from sklearn.decomposition import PCA
@@ -20,6 +19,7 @@ from ..metrics.subgroups import SMALLEST_CELL
 from .formatting import figure, readable
 from .plots import GREY, STYLE, data_url
 from .templates import write_page
+from .terminal import print_table
 
 _COLOURS = ("#d55e00", "#0b5cad", "#009e73", "#a05fb0", "#c98a00", "#1c2530")
 _CELLS, _SMOOTHING = 64, 3
@@ -95,11 +95,10 @@ def cohort_plot(embeddings: np.ndarray, cohorts: dict[str, np.ndarray]) -> str:
 
 
 def print_phenotype_results(console: Console, folder: Path) -> None:
-    title = "Held-out visits: mean AUROC / average precision"
-    table = Table("System", *MEANS.values(), title=title, box=None, title_justify="left")
+    cells = {}
     for name, rows in _by_system(json.loads((folder / "metrics.json").read_text())).items():
-        if " − " not in name:
-            values = [[rows[task, metric]["value"] for metric in SCORED] for task in MEANS]
-            table.add_row(name, *("undefined" if None in pair else " / ".join(map(figure, pair)) for pair in values))
-    console.print(table)
+        for task, title in MEANS.items() if " − " not in name else ():
+            values = [rows[task, metric]["value"] for metric in SCORED]
+            cells[name, title] = "undefined" if None in values else " / ".join(map(figure, values))
+    print_table(console, "Held-out visits: mean AUROC / average precision", cells)
     console.print(Text(f"Report: {folder / 'report.html'}"))

@@ -8,8 +8,10 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from sklearn.metrics import precision_recall_curve, roc_curve
 
+from ..metrics.decisions import net_benefit
 from ..metrics.scores import CALIBRATION_BINS, Cases
 from ..metrics.subgroups import SMALLEST_CELL
 from .formatting import readable
@@ -66,12 +68,12 @@ def task_plot(systems: dict[str, Cases]) -> str:
     margins = {"left": 0.055, "right": 0.985, "top": 0.92, "bottom": 0.22, "wspace": 0.25}
     roc, precision_recall, calibration = figure.subplots(1, 3, gridspec_kw=margins)
     for system, cases in systems.items():
-        steps = np.flatnonzero(np.diff(cases.probabilities, append=-1))
-        true, seen = np.cumsum(cases.labels)[steps], steps + 1
-        recall, false_share = true / true[-1], (seen - true) / (seen[-1] - true[-1])
-        sensitivity = np.interp(_GRID, np.append(0, false_share), np.append(0, recall))
+        false_share, recall, _ = roc_curve(cases.labels, cases.probabilities)
+        sensitivity = np.interp(_GRID, false_share, recall)
         (line,) = roc.plot([0, *_GRID], [0, *sensitivity], color=_COLOURS.get(system), label=readable(system))
-        precision_recall.plot(_GRID[1:], (true / seen)[np.searchsorted(recall, _GRID[1:])], color=line.get_color())
+        precision, recall, _ = (values[::-1] for values in precision_recall_curve(cases.labels, cases.probabilities))
+        precision_recall.plot(_GRID[1:], precision[np.searchsorted(recall, _GRID[1:])], color=line.get_color())
+        # Bins of equal count, unlike scikit-learn's quantiles, keep their least size when probabilities tie.
         if bins := min(CALIBRATION_BINS, len(cases) // SMALLEST_CELL):
             x, y = ([part.mean() for part in np.array_split(v, bins)] for v in (cases.probabilities, cases.labels))
             calibration.plot(x, y, "o-", color=line.get_color(), markersize=4, linewidth=1)
@@ -82,6 +84,26 @@ def task_plot(systems: dict[str, Cases]) -> str:
     _frame(precision_recall, "Precision and recall", "Recall", "Precision", (prevalence, prevalence))
     _frame(calibration, "Calibration", "Predicted probability", "Observed share", (0, 1), top)
     figure.legend(loc="lower center", ncols=len(systems))
+    return data_url(figure)
+
+
+@matplotlib.rc_context(STYLE)
+def decision_plot(systems: dict[str, Cases], own_threshold: float | None) -> str:
+    """The net benefit of acting on each system, beside acting on every case and on none."""
+    figure = Figure(figsize=(5, 4))
+    axes = figure.subplots(gridspec_kw={"left": 0.14, "right": 0.96, "top": 0.92, "bottom": 0.13})
+    prevalence = next(iter(systems.values())).labels.mean()
+    top = min(0.95, max(5 * prevalence, 1.5 * (own_threshold or 0)))
+    thresholds = np.linspace(0, top, 51)
+    for system, cases in systems.items():
+        axes.plot(thresholds, net_benefit(cases, thresholds), color=_COLOURS.get(system), label=readable(system))
+    for_all = (prevalence - thresholds) / (1 - thresholds)
+    axes.plot(thresholds, for_all, "--", color=GREY, linewidth=1, label="Alert for all")
+    axes.axhline(0, color="#1c2530", linewidth=0.8, label="Alert for none")
+    axes.set(title="Decision curve", xlabel="Threshold", ylabel="Net benefit", xlim=(0, top))
+    axes.set_ylim(-0.1 * prevalence, 1.1 * prevalence)
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend(loc="upper right")
     return data_url(figure)
 
 

@@ -6,13 +6,18 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from ...data.etl.leakage import describe_leak, leaks_of
+from ...progress import progress
 from ..metrics import subgroups
+from ..metrics.decisions import CALIBRATION_METRICS, operating_points
 from ..metrics.scores import METRICS, POOLED, Cases
 from . import plots
-from .formatting import figure, readable
+from .formatting import figure, limit_notes, percent, readable
 from .templates import write_page
 
 _FEATURED = ("direct", "reasoning", "lightgbm_counts", "lightgbm_summaries")
+#: Rows that have a place of their own on the page, and so none in its list of further figures.
+_FACTS = ("calibrated", "threshold", "sampled_from", "training_cases", "trained_on_sample_from", "resamples")
 _SUPPORT = ("unsupported_share", "distinct_findings", "own_minus_other_support")
 
 
@@ -36,11 +41,17 @@ def write_report(
         demographics: `subject_id`, `sex` and `birth`; the last two may be null.
     """
     results, differences, others = _arrange(metrics)
+    facts = {metric: others.pop(metric, {}) for metric in (*_FACTS, *CALIBRATION_METRICS)}
+    thresholds = {task: row["value"] for task, row in facts["threshold"].get("model", {}).items()}
     featured = [system for system in _FEATURED if system in predictions] or list(predictions)[: len(_FEATURED)]
     by_task: dict[str, dict[str, pa.Table]] = defaultdict(dict)
     for system in featured:
         for task, table in predictions[system].items():
             by_task[task][system] = table
+    details = {
+        task: _task_details(tables, thresholds.get(task), demographics)
+        for task, tables in progress(by_task.items(), "Report", delay=2)
+    }
     aurocs = {
         task: {system: row["auroc"] for system, row in systems.items() if row["auroc"]["value"] is not None}
         for task, systems in results.items()
@@ -64,15 +75,18 @@ def write_report(
         overall=overall,
         headline={system: row for system, row in aurocs.get(overall, {}).items() if system in featured},
         interval_plot=plots.interval_plot(aurocs) if aurocs else None,
-        task_plots={task: plot for task, tables in by_task.items() if (plot := _task_plot(tables))},
-        featured=featured,
-        subgroups={
-            t: groups for t, tables in by_task.items() if (groups := subgroups.score_subgroups(tables, demographics))
-        },
+        details=details,
+        facts=facts,
+        calibration_metrics=CALIBRATION_METRICS,
+        thresholds=thresholds,
+        notes=limit_notes(metrics),
+        leaks=[describe_leak(task, leak) for task, entry in audit.get("tasks", {}).items() for leak in leaks_of(entry)],
+        subgroups={task: shown for task, shown in details.items() if shown["subgroups"]},
         smallest_cell=subgroups.SMALLEST_CELL,
         training={name: plots.training_plot(name, series) for name, series in _training_series(curves).items()},
         readable=readable,
         figure=figure,
+        percent=percent,
     )
 
 
@@ -93,10 +107,20 @@ def _arrange(metrics: list[dict]) -> tuple[dict, dict, dict]:
     return results, differences, others
 
 
-def _task_plot(tables: dict[str, pa.Table]) -> str | None:
+def _task_details(tables: dict[str, pa.Table], threshold: float | None, demographics: pa.Table) -> dict:
+    """One task's curves, table of thresholds and subgroups. The last two leave out a system scored on a sample."""
     systems = {system: Cases.from_table(table) for system, table in tables.items()}
     systems = {system: cases for system, cases in systems.items() if 0 < cases.labels.sum() < len(cases)}
-    return plots.task_plot(systems) if systems else None
+    whole = {system: table for system, table in tables.items() if len(table) == len(next(iter(tables.values())))}
+    compared = {system: cases for system, cases in systems.items() if system in whole}
+    points = operating_points(next(iter(compared.values())), threshold) if compared else []
+    return {
+        "systems": list(whole),
+        "curves": plots.task_plot(systems) if systems else None,
+        "operating_points": points,
+        "decision_curve": plots.decision_plot(compared, threshold) if points else None,
+        "subgroups": subgroups.score_subgroups(whole, demographics),
+    }
 
 
 def _training_series(curves: dict[str, list[dict]]) -> dict[str, dict[str, list[tuple[float, float]]]]:

@@ -3,14 +3,17 @@
 from pathlib import Path
 
 from ...distributed import on_main
+from ...evaluation.metrics.scores import metric_row
 from ...evaluation.predictions import prediction_file, prediction_table, write_predictions
 from ...progress import progress
 from ..runner.workspace import Workspace
 from ..settings import System
-from .boosting import run_lightgbm
+from .boosting import boost
 from .cases import Results, held_out_cases
-from .features import counts, summaries
+from .features import counts, fit_on_features, summaries
+from .linear import regress
 
+ON_FEATURES = ("lightgbm_counts", "lightgbm_summaries", "logistic_counts")
 #: Trained by a `Trainer`, which needs every process.
 NETWORKS = ("gru", "retain", "ehr_bert_multi_task", "ehr_bert_single_task")
 
@@ -20,6 +23,18 @@ def train_baselines(workspace: Workspace, folder: Path) -> None:
     for system in progress(workspace.recipe.baselines.systems, "Baselines"):
         if tasks := _open_tasks(system, workspace, folder):
             (_answer if system in NETWORKS else on_main(_answer))(system, workspace, tasks, folder)
+
+
+def training_sample_rows(workspace: Workspace) -> list[dict]:
+    """Rows of metrics.json for each system and task whose training cases `baselines.training_cases` has cut."""
+    settings, store, rows = workspace.recipe.baselines, workspace.store, []
+    for task in workspace.dataset.tasks:
+        count = len(store.labelled("train", task)) + len(store.labelled("tuning", task))
+        if count > settings.training_cases:
+            for system in set(settings.systems).intersection(ON_FEATURES):
+                rows.append(metric_row(system, task, "training_cases", settings.training_cases))
+                rows.append(metric_row(system, task, "trained_on_sample_from", count))
+    return sorted(rows, key=lambda row: row["system"])
 
 
 @on_main
@@ -40,13 +55,11 @@ def _run(system: System, workspace: Workspace, tasks: list[str], folder: Path) -
     """A system that is not on by default is imported when it is chosen."""
     match system:
         case "lightgbm_counts":
-            return run_lightgbm(workspace, tasks, counts)
+            return fit_on_features(workspace, tasks, counts, boost)
         case "lightgbm_summaries":
-            return run_lightgbm(workspace, tasks, summaries)
+            return fit_on_features(workspace, tasks, summaries, boost)
         case "logistic_counts":
-            from .linear import run_logistic_counts
-
-            return run_logistic_counts(workspace, tasks)
+            return fit_on_features(workspace, tasks, lambda *records: counts(*records).log1p(), regress)
         case "gru" | "retain":
             from .neural import run_recurrent
             from .recurrent import Gru, Retain

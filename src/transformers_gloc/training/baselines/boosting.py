@@ -4,10 +4,9 @@ import lightgbm
 import numpy as np
 from scipy import sparse
 
+from ...progress import progress, say
 from ..examples.store import Case
-from ..runner.workspace import Workspace
-from .cases import Results, held_out_cases, known_cases, labels_of, patient_folds
-from .features import Features
+from .cases import Predict, labels_of, patient_folds
 
 PARAMETERS = {
     "objective": "binary",
@@ -26,23 +25,19 @@ PARAMETERS = {
 MAX_ROUNDS, PATIENCE = 3000, 100
 
 
-def run_lightgbm(workspace: Workspace, tasks: list[str], features: Features) -> Results:
-    for task in tasks:
-        known, held_out = known_cases(workspace, task), held_out_cases(workspace, task)
-        rows = features([workspace.store.events(case.record) for case in known + held_out], workspace.vocabulary)
-        yield task, held_out, boost(rows, known, workspace.recipe.baselines.folds, workspace.recipe.seed)
-
-
-def boost(features: sparse.csr_matrix, known: list[Case], folds: int, seed: int) -> np.ndarray:
-    """Probabilities of the rows after the `known` ones: the mean over folds of patients, each stopped on its own."""
-    labels, predictions = labels_of(known), []
-    for train, stop in patient_folds(known, folds, seed):
-        booster = lightgbm.train(
-            PARAMETERS | {"seed": seed},
-            lightgbm.Dataset(features[train], labels[train]),
-            MAX_ROUNDS,
-            valid_sets=[lightgbm.Dataset(features[stop], labels[stop])],
-            callbacks=[lightgbm.early_stopping(PATIENCE, verbose=False)],
-        )
-        predictions.append(booster.predict(features[len(known) :]))
-    return np.mean(predictions, axis=0)
+def boost(features: sparse.csr_matrix, known: list[Case], folds: int, seed: int) -> Predict:
+    """The mean of one model for each fold of patients, which is stopped early on that fold."""
+    labels, boosters, task = labels_of(known), [], known[0].task
+    for fold, (train, stop) in enumerate(patient_folds(known, folds, seed), start=1):
+        with progress(None, f"{task}, trees of fold {fold}", delay=2) as bar:
+            booster = lightgbm.train(
+                PARAMETERS | {"seed": seed},
+                lightgbm.Dataset(features[train], labels[train]),
+                MAX_ROUNDS,
+                valid_sets=[lightgbm.Dataset(features[stop], labels[stop])],
+                callbacks=[lightgbm.early_stopping(PATIENCE, verbose=False), lambda _, bar=bar: bar.update()],  # type: ignore[misc]
+            )
+        if booster.best_iteration > MAX_ROUNDS - PATIENCE:
+            say(f"LightGBM was still improving on fold {fold} of {task} when it reached {MAX_ROUNDS:,} trees.")
+        boosters.append(booster)
+    return lambda rows: np.mean([booster.predict(rows) for booster in boosters], axis=0)

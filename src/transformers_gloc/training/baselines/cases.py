@@ -1,21 +1,28 @@
 """What the baselines share: their cases, samples and folds of them, and the form of their results."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
+from sklearn.model_selection import GroupKFold
 
 from ..examples.store import Case
 from ..runner.workspace import Workspace
 
 #: For each task as soon as it is done: its name, its held-out cases and their probabilities.
 Results = Iterator[tuple[str, list[Case], np.ndarray]]
+#: A fitted model: from rows of features to their probabilities.
+Predict = Callable[[Any], np.ndarray]
 #: Not the recipe's seed, so that runs with several seeds are scored on the same cases.
 SAMPLE_SEED = 0
 
 
 def known_cases(workspace: Workspace, task: str, at_most: int | None = None) -> list[Case]:
-    """The training and tuning cases, for a system that makes its choices by cross-validation."""
-    store = workspace.store
+    """The training and tuning cases, for a system that makes its choices by cross-validation.
+
+    They are a seeded sample if there are more than `at_most` or, by default, than `baselines.training_cases`.
+    """
+    store, at_most = workspace.store, at_most or workspace.recipe.baselines.training_cases
     return _sample(store.labelled("train", task) + store.labelled("tuning", task), at_most)
 
 
@@ -37,6 +44,6 @@ def labels_of(cases: Sequence[Case]) -> np.ndarray:
 
 def patient_folds(cases: Sequence[Case], folds: int, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """For each fold, the indices of the cases outside it and in it. A patient's cases stay together."""
-    patients, patient_of = np.unique([case.subject_id for case in cases], return_inverse=True)
-    fold_of = np.random.default_rng(seed).permutation(len(patients))[patient_of] % folds
-    return [(np.flatnonzero(fold_of != fold), np.flatnonzero(fold_of == fold)) for fold in np.unique(fold_of)]
+    patients = [case.subject_id for case in cases]
+    splitter = GroupKFold(min(folds, len(set(patients))), shuffle=True, random_state=seed)
+    return list(splitter.split(patients, groups=patients))

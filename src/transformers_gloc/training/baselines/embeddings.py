@@ -1,6 +1,7 @@
 """Frozen text embeddings of the serialized record, with a linear head."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -59,11 +60,12 @@ def run_text_embeddings(workspace: Workspace, tasks: list[str]) -> Results:
     embed = RecordEmbedder(settings.model, settings.max_tokens)
     vectors: dict[int, np.ndarray] = {}
     for task in tasks:
-        known = known_cases(workspace, task, settings.training_cases)
+        known = known_cases(workspace, task, settings.training_cases or sys.maxsize)
         held_out = held_out_cases(workspace, task, settings.held_out_cases)
         records = [case.record for case in known + held_out]
         for record in progress(sorted(set(records) - set(vectors)), f"Embedding records, {task}"):
             vectors[record] = embed(serialize(workspace.store.events(record), workspace.vocabulary))
         rows = np.stack([vectors[record] for record in records])
         rows = StandardScaler().fit(rows[: len(known)]).transform(rows)
-        yield task, held_out, regress(rows, known, recipe.baselines.folds, recipe.seed)
+        predict = regress(rows[: len(known)], known, recipe.baselines.folds, recipe.seed)
+        yield task, held_out, predict(rows[len(known) :])

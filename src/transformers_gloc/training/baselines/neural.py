@@ -14,9 +14,9 @@ from ...models.ehr_positions import pad_positions
 from ..examples.store import prevalence
 from ..runner.workspace import Workspace
 from ..settings import Warmup
+from ..stage_loops import train_on_labels
 from ..stages.encoder import ENCODER_FILE
 from ..stages.warmup import EncoderClassifier
-from ..trainers.labels import train_on_labels
 from .cases import Results, held_out_cases
 from .recurrent import EventSequenceModel
 

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import yaml
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ...data import DataSettings
 from ...data.settings import TaskName
 from ...errors import InputError
-from ..recipe import validate
+from ..recipe import read_settings, validate
 from ..settings import Loop, Section, Share
 
 System = Literal["hb", "berto", "leafo", "leafo6"]
@@ -84,7 +83,7 @@ class PhenotypeSettings(Section):
 
 
 def load_settings(
-    file: Path | None = None,
+    file: Path | str | None = None,
     overrides: Sequence[str] = (),
     cohorts: Sequence[str] = (),
     ccsr: Path | None = None,
@@ -92,12 +91,6 @@ def load_settings(
     compare: bool = False,
 ) -> PhenotypeSettings:
     """The defaults, then the YAML `file`, then each `section.key=value`, then the command's other options."""
-    try:
-        settings = {} if file is None else yaml.safe_load(file.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise InputError(f"The settings in {file} cannot be read: {error}") from None
-    if not isinstance(settings, dict):
-        raise InputError(f"{file} must be a mapping of sections, such as `model:`.")
     flags: dict[str, Any] = {"classes": {"ccsr": ccsr} if ccsr else {}}
     for cohort in cohorts:
         name, equals, codes = cohort.partition("=")
@@ -109,4 +102,4 @@ def load_settings(
         flags["codes"] = {"hierarchies": list(hierarchies)}
     if compare:
         flags["systems"] = ["hb", "berto", "leafo", "leafo6"]
-    return validate(PhenotypeSettings, settings, overrides, flags)
+    return validate(PhenotypeSettings, read_settings(file) if file else {}, overrides, flags)

@@ -5,9 +5,9 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from ...data.simulator import simulate
-from ..recipe import load_recipe
-from .claiming import claimed
-from .run import RUN_MARKER, run_recipe
+from ..recipe import RUN_MARKER, load_recipe
+from .run import run_recipe
+from .scheduler import claimed
 from .workspace import Workspace
 
 PATIENTS = 2500

@@ -1,4 +1,4 @@
-"""Sharing a recipe's batches among processes, and starting one process for each GPU."""
+"""Starting one process for each GPU, among which every batch must be divisible."""
 
 import math
 import os
@@ -8,25 +8,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from pydantic import BaseModel
 
-from ...errors import InputError
-from ..examples.sampling import examples_a_step
+from ..examples.sampling import examples_a_step, split_batch
 from ..settings import Loop
-
-
-def split_batch(loop: Loop, processes: int, name: str) -> tuple[int, int]:
-    """Each process's batch size and accumulation steps, which keep the examples of a step what the recipe says.
-
-    Further processes first take the place of accumulation, and then divide the batch.
-    """
-    total = examples_a_step(loop)
-    if total % processes:
-        raise InputError(
-            f"The {total} examples of a step of {name} cannot be divided among {processes} processes. "
-            "Change its batch_size, or the number of processes."
-        )
-    accumulation = total // loop.batch_size
-    accumulation //= math.gcd(accumulation, processes)
-    return total // (processes * accumulation), accumulation
 
 
 def check_batches(settings: BaseModel, processes: int) -> None:

@@ -17,10 +17,10 @@ from ...models.ehr_positions import Positions, make_positions
 from ...models.ehr_tasks import TaskSpec
 from ...models.ehr_vocabulary import VOCABULARY_FILE, EhrVocabulary
 from ..code_trees import Ancestry, find_ancestry
-from ..examples.augmentation import thin
+from ..examples.augmentation import augment
 from ..examples.sampling import by_length, draw, examples_a_step
 from ..examples.store import Case, CaseStore, prevalence
-from ..settings import Loop, Recipe, Thinning
+from ..settings import Augmentation, Loop, Recipe
 
 
 @dataclass
@@ -30,6 +30,12 @@ class Workspace:
 
     def folder(self, stage: str) -> Path:
         return self.out / "stages" / stage
+
+    @property
+    def model_folder(self) -> Path:
+        """The calibrated model. It waits in its stage's folder while an earlier one is at the top of the run."""
+        waiting = self.folder("calibration") / "model"
+        return waiting if waiting.exists() else self.out / "model"
 
     @cached_property
     def dataset(self) -> PreparedDataset:
@@ -113,7 +119,7 @@ class Workspace:
             copy_description_backbone(self.backbone, folder)
 
     def schedule(self, cases: list[Case], loop: Loop, steps: int, offset: int = 0) -> list[tuple[Case, int]]:
-        """The cases of a loop in their order, each with the seed of its view. Tasks are drawn equally often."""
+        """The cases of a loop in their order, each with the seed of its augmentation. Tasks are drawn equally often."""
         drawn = draw(cases, steps * examples_a_step(loop), self.recipe.seed + offset, lambda case: case.task)
         return by_length(drawn, cache(self.length), loop.batch_size)
 
@@ -133,11 +139,11 @@ class Workspace:
     def prompt(self, case: Case) -> list[int]:
         return self.processor.format.prompt(self.question(case))
 
-    def positions(self, case: Case, thinning: Thinning | None = None, seed: int = 0) -> Positions:
-        """A case's model input. A `seed` other than 0 picks one random view of it, always the same."""
+    def positions(self, case: Case, augmentation: Augmentation | None = None, seed: int = 0) -> Positions:
+        """A case's model input. A `seed` other than 0 picks one augmentation of it, always the same."""
         events = self.store.events(case.record)
-        if seed and thinning:
-            events = thin(events, thinning, np.random.default_rng(seed))
+        if seed and augmentation:
+            events = augment(events, augmentation, np.random.default_rng(seed))
         settings = self.recipe.vocabulary
         positions = make_positions(events, self.vocabulary, settings.pool_events, settings.max_positions)
         return positions.asking_about(case.test, case.direction, self.vocabulary)

@@ -2,48 +2,52 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from ...distributed import on_main
-from ...evaluation.evaluate import model_rows, predict_held_out, write_results
-from ...evaluation.evidence.analysis import EvidenceAnalysis
+from ...evaluation.evaluate import HeldOutEvaluation, predict_held_out
 from ...evaluation.predictions import Predictions, read_predictions
 from ...inference.calibration import calibrate_task
 from ...inference.loading import load_pipeline
+from ..baselines import training_sample_rows
 from ..runner.workspace import Workspace
 from ..trainers.loop import HISTORY_FILE
 
 
 @on_main
 def evaluate_run(workspace: Workspace, folder: Path) -> None:
-    settings, dataset, stages = workspace.recipe.evaluation, workspace.dataset, workspace.out / "stages"
-    ask = load_pipeline(workspace.out / "model")
-    analysis = EvidenceAnalysis(ask, sft=load_pipeline(workspace.folder("sft")))
-    predictions: Predictions = {}
-    for task in dataset.tasks:
-        predict_held_out(ask, dataset, task, {"direct": "direct", "reasoning": "reasoning"}, predictions)
-        if settings.evidence_cases:
-            analysis.add_task(dataset, task, settings.evidence_cases, settings.interventions, settings.chains)
-        if workspace.recipe.single_task.enabled:
-            branches = {
-                "direct_single_task": workspace.folder("single_task") / task,
-                "direct_multi_task": stages / "direct",
-            }
-            for system, checkpoint in branches.items():
-                branch = load_pipeline(checkpoint)
-                branch.processor.tasks[task] = calibrate_task(branch, dataset, task, ("direct",))
-                predict_held_out(branch, dataset, task, {"direct": system}, predictions)
-    histories = sorted(stages.rglob(HISTORY_FILE), key=lambda file: file.stat().st_mtime)
-    curves = {
-        " ".join(file.parent.relative_to(stages).parts).removesuffix(" loop"): json.loads(file.read_text())
-        for file in histories
-        if ".partial" not in file.relative_to(stages).parts[0]
-    }
-    predictions |= read_predictions(workspace.folder("baselines"))
-    write_results(
-        folder,
-        dataset,
-        predictions,
-        model_rows(ask, dataset.tasks) + analysis.rows(settings.resamples),
-        curves,
-        settings.resamples,
+    settings = workspace.recipe.evaluation
+    evaluation = HeldOutEvaluation(
+        load_pipeline(workspace.model_folder),
+        workspace.dataset,
+        chain_cases=settings.chain_cases,
+        evidence_cases=settings.evidence_cases,
+        interventions=settings.interventions,
+        chains=settings.chains,
+        resamples=settings.resamples,
+        sft=load_pipeline(workspace.folder("sft")),
+        predictions=_branch_predictions(workspace) | read_predictions(workspace.folder("baselines")),
+        rows=training_sample_rows(workspace),
     )
+    evaluation.write(folder, list(workspace.dataset.tasks), _training_curves(workspace.out / "stages"))
+
+
+def _branch_predictions(workspace: Workspace) -> Predictions:
+    """The paper's comparison of one direct model for each task with one for all."""
+    predictions: Predictions = {}
+    for task in workspace.dataset.tasks if workspace.recipe.single_task.enabled else ():
+        single, multi = workspace.folder("single_task") / task, workspace.folder("direct")
+        for system, checkpoint in {"direct_single_task": single, "direct_multi_task": multi}.items():
+            branch = load_pipeline(checkpoint)
+            branch.processor.tasks[task] = calibrate_task(branch, workspace.dataset, task, ("direct",))
+            predict_held_out(branch, workspace.dataset, task, {"direct": system}, predictions)
+    return predictions
+
+
+def _training_curves(stages: Path) -> dict[str, list[dict[str, Any]]]:
+    """The log history of each finished loop, in the order in which they ran."""
+    return {
+        " ".join(file.parent.relative_to(stages).parts).removesuffix(" loop"): json.loads(file.read_text())
+        for file in sorted(stages.rglob(HISTORY_FILE), key=lambda file: file.stat().st_mtime)
+        if not file.relative_to(stages).parts[0].endswith((".partial", ".preparing"))
+    }

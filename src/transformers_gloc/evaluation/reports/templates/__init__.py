@@ -6,6 +6,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ....errors import InputError
+from ....folders import write_text
 
 _ENVIRONMENT = Environment(
     loader=PackageLoader(__name__, "."),
@@ -16,10 +17,12 @@ _ENVIRONMENT = Environment(
 )
 
 
+def render(template: str, **values: Any) -> str:
+    return _ENVIRONMENT.get_template(template).render(values)
+
+
 def write_page(path: Path | str, template: str, **values: Any) -> None:
-    page, path = _ENVIRONMENT.get_template(template).render(values), Path(path)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page, encoding="utf-8")
+        write_text(Path(path), render(template, **values))
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error

@@ -8,10 +8,10 @@ from statistics import fmean
 import datasets
 import evaluate
 
-from ....inference.batching import Point
-from ....models.response_format import parse_response
-from ...evidence.support import POOLED, Tally, count_support
-from .. import wrapping
+from transformers_gloc.evaluation.evidence.support import POOLED, Tally, count_support
+from transformers_gloc.evaluation.modules import wrapping
+from transformers_gloc.inference.batching import Point
+from transformers_gloc.models.response_format import parse_response
 
 
 class Evidence(evaluate.Metric):

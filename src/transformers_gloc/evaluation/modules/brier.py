@@ -1,9 +1,5 @@
-"""The `evaluate` module `brier`."""
-
-from .. import wrapping
+from transformers_gloc.evaluation.modules import wrapping
 
 
 class Brier(wrapping.ProbabilityMetric):
     """The Brier score: the mean squared error of the probabilities."""
-
-    metric = "brier"

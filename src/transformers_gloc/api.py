@@ -1,0 +1,103 @@
+"""Training from Python. The heavy libraries are imported when a call needs them."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .data import PreparedDataset
+from .errors import InputError
+from .process_state import isolated
+from .training.recipe import load_recipe, merge, recipe_of_run
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from .models import EhrQuestionAnsweringPipeline
+
+
+@dataclass
+class Run:
+    """A run's folder, as [`train`] returns it. `Run(folder)` opens an earlier one, also of the `gloc run` command."""
+
+    folder: Path
+
+    def __post_init__(self) -> None:
+        self.folder = Path(self.folder).absolute()
+
+    @property
+    def metrics(self) -> "pd.DataFrame":
+        """The held-out results, with the columns `system, task, metric, value, low, high`."""
+        import pandas as pd
+
+        if not (file := self.folder / "metrics.json").is_file():
+            raise InputError(f"{self.folder} has no results yet. They come with its last stage, `evaluation`.")
+        return pd.DataFrame(json.loads(file.read_text(encoding="utf-8")))
+
+    @property
+    def dataset(self) -> PreparedDataset:
+        """The prepared records, with their labels, splits and audit."""
+        return PreparedDataset(self.folder / "data")
+
+    def pipeline(self) -> "EhrQuestionAnsweringPipeline":
+        """Load the finished model as an `ehr-question-answering` pipeline, on the GPU where there is one."""
+        with isolated():
+            from .inference.loading import load_pipeline
+
+            return load_pipeline(self.folder)
+
+
+def train(
+    source: "str | os.PathLike | PreparedDataset | pd.DataFrame",
+    out: str | os.PathLike,
+    recipe: str | os.PathLike | None = None,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    until: str = "evaluation",
+    **data: Any,
+) -> Run:
+    """Run every stage of a recipe and evaluate the model, as `gloc run` does.
+
+    Called again, it resumes, and redoes only the stages that a changed source or setting affects. It leaves the
+    process's logging, warnings, environment and random generators as they were.
+
+    Args:
+        source (`str`, `os.PathLike`, [`PreparedDataset`] or `pandas.DataFrame`):
+            Raw records in any format that [`prepare`] reads, or a prepared dataset.
+        out (`str` or `os.PathLike`):
+            The run's folder: new, empty or an earlier run. It will hold patient data.
+        recipe (`str` or `os.PathLike`, *optional*):
+            A shipped recipe or a YAML file. By default the settings of the run in `out`, or else `"cpu"`.
+        settings (`dict`, *optional*):
+            Changes to the recipe, by section, such as `{"seed": 1, "grpo": {"beta": 0.1}}`.
+        until (`str`, *optional*, defaults to `"evaluation"`):
+            The last stage to run.
+        data:
+            Keys of the recipe's `data` section, such as `id_column`, `target` or `labels`.
+
+    Returns:
+        [`Run`]: The run, with its `metrics` and its `pipeline()`.
+
+    Raises:
+        [`InputError`]: The source or a setting is wrong. The message names the cause.
+
+    Example:
+
+    ```python
+    >>> import transformers_gloc as gloc
+
+    >>> run = gloc.train(patients, "run", id_column="id", target="died")
+    >>> run.metrics.query("metric == 'auroc'")
+    >>> ask = run.pipeline()
+    ```
+    """
+    out = Path(out)
+    loaded = load_recipe(recipe or recipe_of_run(out), (), merge(dict(settings or {}), {"data": data}))
+    records = source.path if isinstance(source, PreparedDataset) else source
+    with isolated():
+        from .training.runner.run import run_recipe
+
+        run_recipe(Path(records) if isinstance(records, str | os.PathLike) else records, out, loaded, until)
+    return Run(out)

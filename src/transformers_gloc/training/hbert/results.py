@@ -1,0 +1,91 @@
+"""The last stages of `gloc phenotype`: the checkpoints, their scores beside the baselines, and the report."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ...distributed import on_main, processes
+from ...errors import InputError
+from ...evaluation.metrics.phenotypes import metric_rows, score_classes
+from ...evaluation.reports.phenotype_report import write_phenotype_report
+from ...models import HBertForPhenotyping, HBertForPreTraining
+from .baselines import logistic_regression, look_up
+from .loops import read_visits
+from .patients import write_patients
+from .study import Study
+
+RESULTS = ("models", "embeddings.parquet", "candidates.parquet", "metrics.json", "report.html")
+
+
+def _save(study: Study, model_class: Any, loop: str, folder: Path) -> dict[str, Any]:
+    """Each system's model from the end of `loop`, which is saved in `folder` with its processor."""
+    models = {name: model_class.from_pretrained(study.folder(f"{name}_{loop}")) for name in study.settings.systems}
+    for system, model in models.items():
+        model.save_pretrained(folder / system)
+        study.processor(system).save_pretrained(folder / system)
+    return models
+
+
+@on_main
+def save_pretrained_models(study: Study, folder: Path) -> None:
+    _save(study, HBertForPreTraining, "pretraining", folder / "pretrained")
+
+
+@on_main
+def write_results(study: Study, folder: Path) -> None:
+    """Score every system, and describe the patients with the first."""
+    models = _save(study, HBertForPhenotyping, "finetuning", folder / "models")
+    visits, phenotypes, settings = study.visits, study.phenotypes, study.settings
+    held_out = visits.rows("held_out")
+    labels, coded = phenotypes.members[visits.patient[held_out]].toarray(), phenotypes.coded[held_out].toarray()
+    tables: dict[str, np.ndarray] = {}
+    embeddings = None
+    for system, model in models.items():
+        model, processor = model.to(processes().device), study.processor(system)
+        if embeddings is None:
+            states = read_visits(model, processor, visits, np.arange(len(visits.patient)), classify=False)
+            embeddings = (visits.of_patients @ states) / visits.of_patients.sum(axis=1)[:, None]
+        log_odds = read_visits(model, processor, visits, held_out, classify=True)
+        if not np.isfinite(log_odds).all():
+            raise InputError(f"The training of {system} diverged. Lower the learning rates.")
+        tables[system] = score_classes(log_odds, labels, coded)
+    assert embeddings is not None
+    tables["look_up"] = score_classes(look_up(phenotypes, held_out), labels, coded)
+    tables["logistic_regression"] = score_classes(logistic_regression(visits, phenotypes, held_out), labels, coded)
+    metrics = metric_rows(tables, phenotypes.names, phenotypes.training_share < settings.results.rare_share)
+    _write_files(study, folder, metrics, embeddings)
+
+
+def _write_files(study: Study, folder: Path, metrics: list[dict], embeddings: np.ndarray) -> None:
+    visits, phenotypes, settings, shown = study.visits, study.phenotypes, study.settings, study.shown_classes()
+    (folder / "metrics.json").write_text(json.dumps(metrics, indent=1, allow_nan=False))
+    patients = {
+        "subject_id": visits.subject_ids,
+        "source_id": study.dataset.source_ids(visits.subject_ids),
+        "split": visits.splits,
+    }
+    write_patients(folder, pa.table(patients), embeddings, shown, settings.results.candidates)
+    is_held_out = visits.splits == "held_out"
+    counts = phenotypes.members[is_held_out].sum(axis=0).tolist()
+    write_phenotype_report(
+        folder / "report.html",
+        source=study.dataset.name,
+        metrics=metrics,
+        classes=[
+            {"name": name, "title": title, "patients": count}
+            for name, title, count in zip(phenotypes.names, phenotypes.titles, counts, strict=True)
+        ],
+        embeddings=embeddings[is_held_out],
+        shown={name: members[is_held_out] for name, members in shown.items()},
+        facts={
+            "Patients": len(visits.subject_ids),
+            "Visits": len(visits.patient),
+            "Held-out visits": len(visits.rows("held_out")),
+            "Codes": len(visits.codes),
+            "Classes": len(phenotypes.names),
+        },
+        rare_share=settings.results.rare_share,
+    )
