@@ -15,6 +15,11 @@ _EXPORTS = {
         *("EhrQuestionAnsweringPipeline", "GlocEhrConfig", "GlocEhrForCausalLM", "GlocEhrModel", "GlocEhrProcessor"),
         *("HBertConfig", "HBertForPhenotyping", "HBertForPreTraining", "HBertModel", "HBertProcessor"),
     ],
+    "training.trainers": [
+        *("GlocEhrSFTCollator", "GlocEhrSFTConfig", "GlocEhrSFTTrainer"),
+        *("GlocEhrGRPOCollator", "GlocEhrGRPOConfig", "GlocEhrGRPOTrainer"),
+        *("correctness_reward", "evidence_reward", "format_reward", "gloc_ehr_reward"),
+    ],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = list(_MODULE_OF)

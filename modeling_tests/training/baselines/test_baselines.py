@@ -147,7 +147,7 @@ def test_the_penalty_is_weak_for_a_signal_and_strong_for_noise():
 
 def test_a_regression_needs_both_outcomes_but_not_in_every_fold():
     features = np.random.default_rng(0).normal(size=(12, 2))
-    assert regress(features, cases_of([1] + [0] * 9), 2, seed=0).max() < 0.5
+    assert regress(features[:10], cases_of([1] + [0] * 9), 2, seed=0)(features[10:]).max() < 0.5
     with pytest.raises(InputError, match="one outcome"):
         regress(features, cases_of([0] * 10), 2, seed=0)
 

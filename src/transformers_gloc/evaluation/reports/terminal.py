@@ -14,8 +14,9 @@ from .formatting import with_interval
 def print_table(console: Console, title: str, cells: dict[tuple[str, str], str]) -> None:
     """One row for each system and one column for each task, from `cells[system, task]`."""
     systems, tasks = (list(dict.fromkeys(key[axis] for key in cells)) for axis in (0, 1))
-    table = Table(Column("system", no_wrap=True), *tasks, title=title, title_justify="left", box=None)
+    table = Table(Column("system", overflow="fold"), *tasks, title=title, title_justify="left", box=None)
     table.min_width = len(title)
+    table.columns[0].no_wrap = not any(" - " in system for system in systems)  # A difference has a long name.
     for system in systems:
         table.add_row(Text(system), *(cells.get((system, task), "") for task in tasks))
     console.print(table)

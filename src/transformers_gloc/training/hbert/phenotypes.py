@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from ...data import icd
 from ...data.hierarchies import Ccsr, Hierarchy
+from ...data.spelling import standard_icd
 from ...errors import InputError
 from ...evaluation.metrics.phenotypes import MEANS
 from ...models.code_tree import PREFIX_SYSTEMS, spelling_key
@@ -66,7 +66,7 @@ def find_phenotypes(visits: Visits, hierarchy: Hierarchy, settings: Classes) -> 
 
 def _at_or_below(wanted: list[str], codes: list[str], hierarchy: Hierarchy) -> list[int]:
     """The places of the `codes` that are one of `wanted`, lie below one, or in ICD and ATC start with one."""
-    keys = {spelling_key(icd.canonical(code)) for code in wanted}
+    keys = {spelling_key(standard_icd(code)) for code in wanted}
     prefixes = tuple(key for key in keys if key.partition("/")[0] in PREFIX_SYSTEMS)
     # Chapters and blocks are left to the tree: `I10-I1A` starts with `I10`, and holds more than it.
     return [
