@@ -1,4 +1,4 @@
-"""Grounded decoding on PhysioNet 2012: every bullet checked against the downloaded files, and its cost in time.
+"""Evidence on PhysioNet 2012: every cited finding checked against the downloaded files.
 
     python benchmarks/grounding.py RUN SOURCE
 
@@ -9,7 +9,6 @@ judges a bullet's level from the ranks of the training patients' values.
 import bisect
 import sys
 import tarfile
-import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -46,8 +45,8 @@ def fault(item, record, rows, cohort, names):
     code = events[0]["code"]
     kind, *rest = code.split("//")
     parameter = STATIC.get(kind) or rest[0]
-    name, _, qualifier = item["text"].partition(", ")
-    if not rows[parameter] or not (item["text"].startswith(names[code]) or name == parameter == "Age"):
+    name, _, qualifier = item["finding"].partition(", ")
+    if not rows[parameter] or not (item["finding"].startswith(names[code]) or name == parameter == "Age"):
         return "not a parameter of this stay"
     if kind == "GENDER":
         return None if rest == ["FM"[int(rows[parameter][0][1])]] else "wrong sex"
@@ -64,7 +63,7 @@ def fault(item, record, rows, cohort, names):
         sample = cohort[parameter]
         below, up_to = (side(sample, values[-1]) / len(sample) for side in (bisect.bisect_left, bisect.bisect_right))
         return None if up_to >= low - SLACK and below <= high + SLACK else "wrong level"
-    return None if item["text"] == names[code] else "an unknown qualifier"
+    return None if item["finding"] == names[code] else "an unknown qualifier"
 
 
 def main(run, source):
@@ -85,20 +84,14 @@ def main(run, source):
     ]
 
     ask = pipeline("ehr-question-answering", model=str(run / "model"), trust_remote_code=True)
-    seconds, answers = {True: [], False: []}, {}
-    for grounded in (True, False) * 3:
-        start = time.perf_counter()
-        answers[grounded] = ask(cases, task="mortality", grounded=grounded)
-        seconds[grounded].append(time.perf_counter() - start)
+    answers = ask(cases, task="mortality")
     faults = defaultdict(int)
-    for point, case, answer in zip(points, cases, answers[True], strict=True):
+    for point, case, answer in zip(points, cases, answers, strict=True):
         record = case["record"].to_pylist()
         for item in answer["evidence"]:
             faults[fault(item, record, stays[point["subject_id"]], cohort, names)] += 1
     bullets, supported = sum(faults.values()), faults.pop(None)
     print(f"{len(cases)} cases, {bullets} bullets, {bullets - supported} unsupported {dict(faults)}")
-    grounded, free = min(seconds[True]), min(seconds[False])
-    print(f"grounded {grounded:.2f} s, free {free:.2f} s, best of three each: {grounded / free - 1:+.1%}")
 
 
 if __name__ == "__main__":

@@ -120,7 +120,7 @@ def test_as_many_bullets_as_deserve_it_with_the_main_one_against(processor, effe
             [tiny.event(24, "LACTATE", text_value="<0.5", unit="mmol/L")],
             "Lactate <0.5 mmol/L; lower than in 90% of patients",
         ),
-        ([tiny.event(24, "SODIUM", 5)], "Sodium 5 mmol/L; below the reference range, near the median of patients"),
+        ([tiny.event(24, "SODIUM", 5)], "Sodium 5 mmol/L; below the reference range"),
         ([tiny.event(hours, "SEPSIS") for hours in (1, 22)], "Sepsis, recorded 2 times (last 2 hours ago)"),
         ([tiny.event(-96, "GOUT"), tiny.event(0, "HOSPITAL_ADMISSION")], "Gout (5 days ago, before the latest stay)"),
         ([{"time": datetime(2016, 1, 1), "code": "MEDS_BIRTH"}], "Age 8; older than 80% of patients"),
@@ -152,11 +152,11 @@ def test_the_reasoning_places_the_risk_and_gives_each_finding_its_direction(proc
     effects = {"Sepsis": 0.9, "Gout": -0.5, "Anemia": 0.3, "Asthma": 0.2}
     assert said(processor, tiny.record(4), effects)["reasoning"] == (
         "The probability is 50%, 5.0 times the usual 10%. It is raised most by sepsis, then by anemia and asthma. "
-        "It is lowered by gout. It reaches the threshold of 25%, so the answer is Yes."
+        "It is lowered by gout. The threshold is 25%, so the answer is Yes."
     )
     assert said(processor, tiny.record(4), {"Gout": 0.01}, 0.03, is_usual_exact=False) == {
-        "reasoning": "The probability is 3.0%, below the usual one. No single finding stands out. "
-        "It stays below the threshold of 25%, so the answer is No.",
+        "reasoning": "The probability is 3.0%, lower than usual. No single finding stands out. "
+        "The threshold is 25%, so the answer is No.",
         "evidence": [],
     }
 

@@ -22,6 +22,8 @@ LAST, FIRST, LEAST, GREATEST, MEAN, LATE_MEAN, COUNT = map(
 RANK_GAP, STATISTIC_SHARE = 0.3, 0.3
 #: A threshold lies within this many log-odds of the usual probability.
 THRESHOLD_LEEWAY = 0.5
+#: UCUM codes that people write otherwise. Its brackets, as in mm[Hg], are dropped too.
+UNITS_READ_AS = {"Cel": "°C", "[degF]": "°F", "1": ""}
 SPANS = (("year", 24 * 365.25), ("month", 24 * 30.44), ("day", 24), ("hour", 1), ("minute", 1 / 60))
 
 
@@ -69,11 +71,10 @@ def explain(
     probability = sigmoid(case.log_odds)
     is_yes, is_raised = probability >= threshold, probability >= (case.usual or threshold)
     compared = _against_usual(probability, case.usual, is_usual_exact)
-    stands = "reaches" if is_yes else "stays below"
     sentences = [
         f"The probability is {percent(probability, threshold)}{compared}.",
         *_causes(phrases, is_raised, cited is None),
-        f"It {stands} the threshold of {percent(threshold, probability)}, so the answer is {YES if is_yes else NO}.",
+        f"The threshold is {percent(threshold, probability)}, so the answer is {YES if is_yes else NO}.",
     ]
     return {"reasoning": " ".join(sentences), "evidence": evidence}
 
@@ -101,7 +102,9 @@ def _against_usual(probability: float, usual: float | None, is_exact: bool) -> s
         return ""
     if not is_exact:
         low, high = (sigmoid(math.log(usual / (1 - usual)) + sign * THRESHOLD_LEEWAY) for sign in (-1, 1))
-        return f", {'above' if probability > high else 'below' if probability < low else 'not far from'} the usual one"
+        return (
+            f", {'higher than' if probability > high else 'lower than' if probability < low else 'not far from'} usual"
+        )
     ratio, the_usual = probability / usual, f"the usual {percent(usual)}"
     if ratio >= 1.5:
         return f", {ratio:.{int(ratio < 10)}f} times {the_usual}"
@@ -150,7 +153,7 @@ def _describe(measured: Effects, finding: str, record: Record) -> Bullet:
         count = len(case.positions.record_rows(case.findings[finding]))
         text = finding.removesuffix(EARLIER) + (when if count == 1 else f", recorded {count} times")
         text += when.replace("(", "(last ", 1) if count > 1 and hours[-1] >= 1 else ""
-        return Bullet(text, earlier + _in_sentence(re.sub(r", ([^,]+)$", r" (\1)", name)), *fields)
+        return Bullet(text, earlier + _in_sentence(_as_noun(name)), *fields)
 
     latest, spoken = _result(record, rows[-1]), earlier + _in_sentence(name)
     text, statistic = f"{name} {latest}{when}", _main_statistic(measured, finding, events.value)
@@ -172,9 +175,9 @@ def _describe(measured: Effects, finding: str, record: Record) -> Bullet:
             text += f", {'up' if change > 0 else 'down'} from {first} over {_span(span)}"
         elif np.ptp(events.value) == 0:
             text += f", unchanged over {_span(span)}"
-    standing = [_rank(events.value[-1], quantiles[LAST])]
-    if vocabulary.scales[concept] == "range":
-        standing.insert(0, f"{('within', 'above', 'below')[events.side[-1]]} the reference range")
+    has_range = vocabulary.scales[concept] == "range"
+    standing = [f"{('within', 'above', 'below')[events.side[-1]]} the reference range"] * bool(has_range)
+    standing.append(_rank(events.value[-1], quantiles[LAST], only_if_far=has_range))
     text = "; ".join(filter(None, [text, ", ".join(filter(None, standing))]))
     return Bullet(text, f"the {spoken} of {latest}", *fields)
 
@@ -203,17 +206,21 @@ def _result(record: Record, row: int, with_unit: bool = True) -> str:
     elif len((number := np.format_float_positional(record.numeric_value[row], trim="-")).strip("-0.")) > 7:
         digits = max(4, len(number.lstrip("-").partition(".")[0]))
         number = np.format_float_positional(record.numeric_value[row], digits, fractional=False, trim="-")
-    unit = re.sub(r"^(1|\{.*\})$", "", record.unit[row]) if with_unit else ""
+    unit = UNITS_READ_AS.get(record.unit[row], re.sub(r"^\{.*\}$|[][]", "", record.unit[row])) if with_unit else ""
     return f"{number}{'' if unit in ('', '%') else ' '}{unit}"
 
 
-def _rank(value: float, quantiles: np.ndarray, higher: str = "higher", lower: str = "lower") -> str:
+def _rank(
+    value: float, quantiles: np.ndarray, higher: str = "higher", lower: str = "lower", only_if_far: bool = False
+) -> str:
     """Where `value` stands among the training patients who have one, rounded down to a twentieth."""
     if np.isnan(quantiles[0]):
         return ""
     # Quantile n lies at the share (n + 0.5) / NUM_QUANTILES.
     below, above = ((np.count_nonzero(side) - 0.5) / NUM_QUANTILES for side in (quantiles < value, quantiles > value))
-    if (share := math.floor(20 * max(below, above)) * 5) > 50:
+    if (share := math.floor(20 * max(below, above)) * 5) < 80 and only_if_far:
+        return ""
+    if share > 50:
         return f"{higher if below > above else lower} than in {share}% of patients"
     return "as in most patients" if below + above < 0.45 else "near the median of patients"
 
@@ -228,6 +235,15 @@ def _span(hours: float) -> str:
     unit, size = next((span for span in SPANS[:3] if hours >= 3 * span[1]), SPANS[3 if hours >= 1 else 4])
     count = max(1, round(hours / size))
     return f"{count} {unit}{'s' * (count > 1)}"
+
+
+def _as_noun(name: str) -> str:
+    """
+    >>> _as_noun("Shock, unspecified"), _as_noun("Culture, positive"), _as_noun("Male")
+    ('Shock', 'Culture (positive)', 'Male sex')
+    """
+    name = re.sub(r", (unspecified|(site )?not specified)\b[^,]*", "", name)
+    return f"{name} sex" if name.lower() in ("male", "female") else re.sub(r", (.+)", r" (\1)", name)
 
 
 def _in_sentence(name: str) -> str:
