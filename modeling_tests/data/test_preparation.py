@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -145,7 +146,11 @@ def test_the_fingerprint_follows_what_changes_the_result(table):
     first = source_fingerprint(table.parent)
     assert source_fingerprint(table.parent, DataSettings(memory_gb=2)) == first
     assert source_fingerprint(table.parent, DataSettings(seed=1)) != first
-    table.write_text(table.read_text() + "\n")
+    os.utime(table, (0, 0))
+    moved = shutil.copytree(table.parent, table.parent.with_name("elsewhere") / table.parent.name)
+    assert source_fingerprint(table.parent) == source_fingerprint(moved) == first
+    table.write_text(table.read_text().swapcase())
+    os.utime(table, (0, 0))
     assert source_fingerprint(table.parent) != first
 
 
@@ -159,7 +164,9 @@ def test_settings_load_nothing_heavy():
 # Buffers are made small, so that a small input already fills them.
 PEAK_MEMORY = """
 import re, sys
-from transformers_gloc.data import prepare, shards, table_files
+from transformers_gloc.data import prepare
+from transformers_gloc.data.etl import shards
+from transformers_gloc.data.io import table_files
 table_files._BLOCK_BYTES = 1 << 18
 shards._DEAL_ROWS = shards._SHARD_ROWS = 1 << 16
 prepare(*sys.argv[1:])

@@ -74,6 +74,17 @@ def test_an_omop_vocabulary_gives_every_level(tmp_path):
     assert [hierarchy.title(code) for code in hierarchy.path("SNOMED/c3")] == ["Level 1", "Level 2", "Level 3"]
 
 
+def test_athenas_stray_quotation_marks_are_text(tmp_path):
+    names = ['"Wholly quoted"', *["Plain"] * 40_000, 'Needle 5" long']
+    rows = "".join(f"{n}\t{name}\tSNOMED\tc{n}\n" for n, name in enumerate(names))
+    (tmp_path / "CONCEPT.csv").write_text("concept_id\tconcept_name\tvocabulary_id\tconcept_code\n" + rows)
+    header = "ancestor_concept_id\tdescendant_concept_id\tmin_levels_of_separation\n"
+    (tmp_path / "CONCEPT_ANCESTOR.csv").write_text(header + "0\t40001\t1\n")
+    hierarchy = load_hierarchy(dataset("SNOMED/c40001"), [tmp_path])
+    assert [hierarchy.title(code) for code in hierarchy.path("SNOMED/c40001")] == [names[0], names[-1]]
+    assert load_hierarchy(dataset("SNOMED/c40001"), [tmp_path / "CONCEPT.csv"]).title("SNOMED/c40001") == names[-1]
+
+
 @pytest.mark.parametrize(
     ("name", "problem"), [("absent.csv", "does not exist"), ("t.csv", "column"), ("", "no concept")]
 )

@@ -4,8 +4,9 @@ import typer
 
 from ..process_state import as_command
 from .asking import calibrate, evaluate, explain, predict
+from .data import draft_mapping, prepare, simulate
 from .publishing import publish
-from .training import demo, phenotype, prepare, run, simulate, summarize
+from .training import demo, phenotype, run, summarize
 
 app = typer.Typer(
     help="Calibrated clinical predictions, with evidence cited from the record. For research only.",
@@ -15,6 +16,7 @@ app = typer.Typer(
 )
 for command in (demo, simulate, prepare, run, predict, explain, evaluate, calibrate, phenotype, summarize, publish):
     app.command()(command)
+app.command("map")(draft_mapping)
 
 
 @as_command()

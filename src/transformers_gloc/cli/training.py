@@ -1,12 +1,12 @@
 """The commands that lead from records to trained models."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from ..process_state import keep_freed_memory
-from .options import DataOverrides, Format, Labels, OutFolder, Questions, Source, console, data_flags
+from .options import OutFolder, Source, console, with_data_flags
 
 
 def demo(out: OutFolder = Path("gloc-demo")) -> None:
@@ -26,49 +26,20 @@ def demo(out: OutFolder = Path("gloc-demo")) -> None:
     print_case(console, **shown)
 
 
-def simulate(
-    out: OutFolder,
-    patients: Annotated[int, Option(min=1)] = 2500,
-    seed: Annotated[int, Option(min=0)] = 0,
-    gzip: Annotated[bool, Option("--gzip", help="Compress the tables.")] = False,
-) -> None:
-    """Write a synthetic hospital as OMOP 5.4, with its true risks and causes."""
-    from ..data.simulator import simulate
-
-    simulate(out, patients, seed, compress=gzip)
-    console.print(f"Wrote {patients:,} patients to {out}", markup=False)
-
-
-def prepare(
-    source: Source,
-    out: OutFolder,
-    source_format: Format = None,
-    labels: Labels = None,
-    questions: Questions = None,
-    overrides: DataOverrides = None,
-) -> None:
-    """Turn hospital records into a MEDS dataset, with labels, splits and an audit."""
-    from ..data import prepare, print_audit
-    from ..training.recipe import load_data_settings
-
-    print_audit(prepare(source, out, load_data_settings(overrides or [], data_flags(source_format, labels, questions))))
-
-
+@with_data_flags
 def run(
     source: Source,
     out: OutFolder,
     recipe: Annotated[str | None, Option(help="A name or a YAML file. By default the run's own, or cpu.")] = None,
     overrides: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Such as grpo.beta=0.1.")] = None,
-    source_format: Format = None,
-    labels: Labels = None,
-    questions: Questions = None,
     until: Annotated[str, Option(metavar="STAGE", help="Stop after this stage.")] = "evaluation",
+    *,
+    data: dict[str, Any],
 ) -> None:
     """Run every stage, then evaluate. Run again, it resumes, and redoes only what a changed setting affects."""
     from ..training.recipe import load_recipe, recipe_of_run
 
-    flags = {"data": data_flags(source_format, labels, questions)}
-    settings = load_recipe(recipe or recipe_of_run(out), overrides or [], flags)
+    settings = load_recipe(recipe or recipe_of_run(out), overrides or [], {"data": data})
 
     from ..evaluation.reports.terminal import print_results
     from ..training.runner.launch import use_all_gpus

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .etl.leakage import refuse_leakage
     from .preparation import prepare, source_fingerprint
     from .settings import DataSettings, Threshold
+    from .sources import source_path
 
 _MODULES = {
     "DataSettings": "settings",
@@ -23,6 +24,7 @@ _MODULES = {
     "print_audit": "etl.audit",
     "refuse_leakage": "etl.leakage",
     "source_fingerprint": "preparation",
+    "source_path": "sources",
 }
 __all__ = [
     "DataSettings",
@@ -34,6 +36,7 @@ __all__ = [
     "print_audit",
     "refuse_leakage",
     "source_fingerprint",
+    "source_path",
 ]
 
 

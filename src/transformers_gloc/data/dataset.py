@@ -1,6 +1,7 @@
 """Reading a prepared dataset."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -18,7 +19,8 @@ import pyarrow.parquet as pq
 from ..errors import InputError
 from .provenance import Origin
 
-FORMAT_VERSION = 1
+# Format 2 adds results at a bound ("<10"), times to event, and patients with several records.
+FORMAT_VERSION = 2
 MANIFEST = "metadata/gloc.json"
 SPLITS = ("train", "tuning", "held_out")
 EVENT_SCHEMA = pa.schema(
@@ -40,20 +42,42 @@ EVENT_SCHEMA = pa.schema(
 
 @dataclass(frozen=True)
 class Task:
-    """A yes-or-no question, asked `hours` after `anchor`. A label file sets its own times and has no anchor."""
+    """A yes-or-no question that a dataset has labels for.
+
+    Attributes:
+        anchor, hours: It is asked `hours` after the `anchor`. Labels that bring their own times have no anchor.
+        horizon_hours: For a time to event, the time within which the event counts as Yes. Otherwise None.
+    """
 
     name: str
     question: str
     anchor: Literal["admission", "discharge"] | None = None
     hours: float = 0.0
+    horizon_hours: float | None = None
 
 
-def is_prepared(path: Path | str) -> bool:
-    return (Path(path) / MANIFEST).is_file()
+def is_prepared(source: object) -> bool:
+    """Whether `source` is a dataset that `prepare` wrote, or the path of one."""
+    if isinstance(source, str | Path):
+        return os.path.isfile(Path(source) / MANIFEST)  # noqa: PTH113  # `Path.is_file` may raise, quoting a URL.
+    return isinstance(source, PreparedDataset)
 
 
 class PreparedDataset:
-    """A folder written by `prepare`: MEDS 0.4 with labels, stays and an audit."""
+    """A folder written by `prepare`: MEDS 0.4 with labels, stays and an audit. Its methods return Arrow tables.
+
+    Args:
+        path: The folder.
+
+    Attributes:
+        tasks: Each `Task` that has labels, by name.
+        audit: What became of every row, column and case, as in `audit.json`.
+
+    Example:
+        >>> dataset = PreparedDataset("prepared")
+        >>> dataset.labels("mortality", "train").to_pandas()
+        >>> subject_id, record = next(dataset.records())
+    """
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
@@ -62,14 +86,14 @@ class PreparedDataset:
         try:
             self.manifest: dict[str, Any] = json.loads((self.path / MANIFEST).read_text(encoding="utf-8"))
             version = self.manifest["format_version"]
-            if version == FORMAT_VERSION:
+            if version in range(1, FORMAT_VERSION + 1):
                 self._open()
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"The dataset in {self.path} is damaged ({error}). Prepare it again.") from error
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise InputError(
-                f"{self.path} has dataset format {version}, and this version of transformers_gloc reads format "
-                f"{FORMAT_VERSION}. Upgrade the package, or prepare the source again."
+                f"{self.path} has dataset format {version}, and this version of transformers_gloc reads formats "
+                f"up to {FORMAT_VERSION}. Upgrade the package, or prepare the source again."
             )
 
     def _open(self) -> None:
@@ -86,7 +110,7 @@ class PreparedDataset:
 
     def _check_files(self) -> None:
         """Each file must be whole, and those of patients must have as many rows as the audit counted."""
-        for name in ("codes", "source_ids"):
+        for name in ("codes", "source_ids", *self.manifest.get("further_metadata", ())):
             pq.read_metadata(self.path / "metadata" / f"{name}.parquet")
         if sum(pq.read_metadata(file).num_rows for file in self.event_files) != self.audit["events"]:
             raise ValueError("the events are not those of its audit")
@@ -116,6 +140,23 @@ class PreparedDataset:
         if name not in self.tasks:
             raise InputError(f"{self.name} has no labels for {name!r}. Its tasks: {', '.join(self.tasks) or 'none'}.")
         return self._table(f"labels/{name}", split)
+
+    def durations(self, task: str | Task, split: str | None = None) -> pa.Table:
+        """`subject_id, prediction_time, hours, observed` of a time to event, for censored cases too.
+
+        `hours` runs from the prediction time to the event if that was `observed`, and else to the end of follow-up.
+        """
+        name = task if isinstance(task, str) else task.name
+        if name not in self.tasks or self.tasks[name].horizon_hours is None:
+            raise InputError(f"{self.name} has no times to event for {name!r}. Prepare it with --duration.")
+        return self._table("metadata/durations", split).filter(pc.field("task") == name).drop_columns(["task"])
+
+    def patients(self) -> pa.Table:
+        """`subject_id, patient_id` of every subject. They differ where a patient has records that share no timeline."""
+        if "patients" in self.manifest.get("further_metadata", ()):
+            return self._table("metadata/patients")
+        subjects = self.splits()["subject_id"]
+        return pa.table({"subject_id": subjects, "patient_id": subjects})
 
     def splits(self) -> pa.Table:
         """`subject_id, split`."""
@@ -163,9 +204,11 @@ class PreparedDataset:
         """`subject_id, prediction_time` of the cases to ask `task` about, whether or not their outcome is known.
 
         Without `at`: every stay that has reached the task's prediction time, or, for a task with no anchor, the times
-        in its label file. With `at`: every patient who is in hospital at that time, asked at that time.
+        in its label file or the rows of a wide table. With `at`: every patient who is in hospital at that time.
         """
         if at is None and task.anchor is None:
+            if "rows" in self.manifest.get("further_metadata", ()):
+                return self._table("metadata/rows")
             if task.name not in self.tasks:
                 raise InputError(
                     f"Task {task.name!r} has no fixed point in a stay, and {self.name} has no labels for it. "

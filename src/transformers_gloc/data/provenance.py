@@ -50,4 +50,11 @@ MIMIC_DEMO_OMOP = Origin(
 MIMIC = Origin(
     "MIMIC", "credentialed", "Johnson et al., PhysioNet. PhysioNet's credentialed licence and data use agreement."
 )
+# The challenge's files state no licence of their own, so a model of them is not called open.
+PHYSIONET_2019 = Origin(
+    "PhysioNet 2019", "unknown", "Reyna et al. 2020, the PhysioNet/Computing in Cardiology Challenge 2019."
+)
+_EICU = "Pollard et al. 2018, the eICU Collaborative Research Database, PhysioNet."
+EICU_DEMO = Origin("the eICU demo", "open", f"{_EICU} {_ODBL}")
+EICU = Origin("eICU", "credentialed", f"{_EICU} PhysioNet's credentialed licence and data use agreement.")
 EHRSHOT = Origin("EHRSHOT", "credentialed", "Wornow et al. 2023, Stanford. EHRSHOT's data use agreement.")

@@ -5,11 +5,14 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 from zoneinfo import available_timezones
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
-Format = Literal["omop", "mimic-iv", "meds", "ehrshot", "physionet2012", "table"]
+Format = Literal[
+    "omop", "mimic-iv", "meds", "ehrshot", "physionet2012", "physionet2019", "eicu", "mapping", "wide", "table"
+]
 # A task's name becomes a file name.
 TaskName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$")]
+OneOrMore = Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
 
 
 class Threshold(BaseModel):
@@ -67,8 +70,6 @@ class DataSettings(BaseModel):
     notes: Path | None = Field(default=None, description="Folder of MIMIC-IV-Note, if it lies elsewhere.")
     date_order: Literal["day-first", "month-first"] | None = Field(default=None, description="For 01/02/2024.")
     time_zone: str | None = Field(default=None, description="The hospital's, such as Asia/Tokyo. Times are put in it.")
-    ignore: list[str] = Field(default=[], description="Codes, or columns of a wide table, to leave out.")
-    allow: list[str] = Field(default=[], description="Codes or columns to keep, although they give a label away.")
     inpatient_concepts: list[int] = Field(default=[], description="Further OMOP visit concepts that are stays.")
     chart_hours: int = Field(default=4, ge=0, le=24, description="Thins MIMIC-IV's ICU chart; 0 keeps all of it.")
 
@@ -89,6 +90,18 @@ class DataSettings(BaseModel):
     terms: Literal["simulated", "open", "credentialed"] | None = Field(default=None, description="If not recognised.")
     credit: str = Field(default="", description="The source's makers and licence, for the model card.")
 
+    id_column: str | None = Field(default=None, description="Of a wide table: the column that names the patient.")
+    target: OneOrMore = Field(default=[], description="The outcome: `COL`, `COL=VALUE` or `COL>7`.")
+    duration: str | None = Field(default=None, description="The time to that outcome or to censoring: `COL:months`.")
+    horizon: str | None = Field(default=None, description="Within which it counts as Yes: `5:years`.")
+    time_column: str | None = Field(default=None, description="When each row was known: `COL`, or `COL:days`.")
+    split_column: str | None = Field(default=None, description="`COL` of splits, or `COL=VALUE` for those held out.")
+    ignore: OneOrMore = Field(default=[], description="Columns or codes that are no input.")
+    allow: OneOrMore = Field(default=[], description="Columns or codes that are input, though they look like leaks.")
+    mapping: Path | None = Field(default=None, description="A YAML file that describes the source's tables.")
+    splits: Path | None = Field(default=None, description="A file of `subject_id, split`, in place of the source's.")
+    db_schema: str | None = Field(default=None, description="The database's schema, where several hold a table.")
+
     memory_gb: float = Field(default=4, ge=1, description="Preparation spills to disk to stay within this.")
 
     @property
@@ -99,6 +112,17 @@ class DataSettings(BaseModel):
     def _known_time_zone(self) -> Self:
         if self.time_zone is not None and self.time_zone not in available_timezones():
             raise ValueError(f"{self.time_zone} is not the name of a time zone, such as Asia/Tokyo or UTC")
+        return self
+
+    @model_validator(mode="after")
+    def _one_way_to_read(self) -> Self:
+        given = [key for key in ("target", "duration", "time_column", "split_column") if getattr(self, key)]
+        if self.mapping and (given or self.id_column):
+            raise ValueError(f"with a mapping, {(given or ['id_column'])[0]} belongs in the mapping file")
+        if self.duration and len(self.target) != 1:
+            raise ValueError("a duration needs one target, which says whether the event was observed")
+        if self.horizon and not self.duration:
+            raise ValueError("a horizon needs a duration")
         return self
 
     @model_validator(mode="after")

@@ -1,14 +1,17 @@
 """AHRQ's Clinical Classifications Software Refined: classes of diagnoses."""
 
-import csv
-import gzip
 import json
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+
+import pyarrow as pa
 
 from ...errors import InputError
 from ..icd import mapping_file
+from ..io.table_files import open_table, reading
 from .standards import icd10_equivalents
 
 _CLASS = re.compile(r"(?!XXX)[A-Z]{3}\d{3}")
@@ -32,16 +35,12 @@ class Ccsr:
     def _read(self, file: Path) -> dict[str, set[str]]:
         """A row starts with a code. Each class in it is followed by its title, in the long and the wide layout."""
         classes: dict[str, set[str]] = defaultdict(set)
-        try:
-            with (gzip.open if file.suffix == ".gz" else open)(file, "rt", encoding="utf-8-sig", errors="replace") as f:
-                for row in csv.reader(f):
-                    cells = [cell.strip("' ") for cell in row]
-                    for name, title in zip(cells[1:], [*cells[2:], ""], strict=False):
-                        if _CLASS.fullmatch(name):
-                            classes[cells[0].replace(".", "")].add(name)
-                            self.titles.setdefault(name, title)
-        except (OSError, EOFError, csv.Error) as error:
-            raise InputError(f"The CCSR mapping {file} cannot be read: {error}") from None
+        for row in _rows(file):
+            cells = [cell.strip("' ") for cell in row]
+            for name, title in zip(cells[1:], [*cells[2:], ""], strict=False):
+                if _CLASS.fullmatch(name):
+                    classes[cells[0].replace(".", "")].add(name)
+                    self.titles.setdefault(name, title)
         if not classes:
             raise InputError(f"{file} maps no code to a CCSR class. Give AHRQ's DXCCSR mapping as a CSV file.")
         return classes
@@ -55,6 +54,17 @@ class Ccsr:
         while rest and rest not in self._below:
             rest = rest[:-1]
         return _commonest(self._below.get(rest, []))
+
+
+def _rows(file: Path) -> Iterator[list[str]]:
+    """Every row of `file`. The first is among them, since the file may have no header."""
+    with reading(file):
+        if table := open_table(file, []):
+            yield table.headers
+            table = replace(table, headers=list(map(str, range(len(table.headers)))))  # Titles may share a header.
+            for batch in table.batches(dict.fromkeys(table.names, pa.string())):
+                columns = [batch[name].cast(pa.string()).fill_null("").to_pylist() for name in table.names]
+                yield from map(list, zip(*columns, strict=True))
 
 
 def _commonest(sets: list[set[str]]) -> set[str]:

@@ -1,27 +1,42 @@
 """Hierarchies and titles that the user supplies."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import duckdb
+import pyarrow as pa
 
 from ...errors import InputError
 from ..dataset import PreparedDataset
+from ..io.columns import Kind
+from ..io.database import Database
 from ..io.files import find_tables
+from ..io.table_files import open_table, reading
+from ..io.tables import load
+from ..settings import DataSettings
 from .hierarchy import Hierarchy
 
-_OMOP_TABLES = ("concept", "concept_ancestor")
+_CODE_COLUMNS = ("code", "description", "parent_codes")
+_OMOP_COLUMNS = {
+    "concept": {
+        "concept_id": Kind.INTEGER,
+        **dict.fromkeys(["concept_name", "vocabulary_id", "concept_code"], Kind.CODE),
+    },
+    "concept_ancestor": dict.fromkeys(
+        ["ancestor_concept_id", "descendant_concept_id", "min_levels_of_separation"], Kind.INTEGER
+    ),
+}
 # The titles and direct parents of the `wanted` codes and of all their ancestors.
 _OMOP_ROWS = """
     WITH named AS (
-        SELECT CAST(concept_id AS BIGINT) AS id, vocabulary_id || '/' || concept_code AS code, concept_name FROM concept
+        SELECT concept_id AS id, vocabulary_id || '/' || concept_code AS code, concept_name FROM concept
     ), links AS (
-        SELECT CAST(descendant_concept_id AS BIGINT) AS id, CAST(ancestor_concept_id AS BIGINT) AS above,
-               CAST(min_levels_of_separation AS INTEGER) AS levels
+        SELECT descendant_concept_id AS id, ancestor_concept_id AS above, min_levels_of_separation AS levels
         FROM concept_ancestor
     ), own AS (
-        SELECT id FROM named WHERE code IN (SELECT unnest($wanted))
+        SELECT id FROM named SEMI JOIN wanted USING (code)
     ), needed AS (
         SELECT id FROM own UNION SELECT above FROM links SEMI JOIN own USING (id)
     )
@@ -37,36 +52,37 @@ def load_hierarchy(dataset: PreparedDataset, paths: Sequence[Path] = ()) -> Hier
     for path in paths:
         if not path.exists():
             raise InputError(f"The hierarchy {path} does not exist.")
-        try:
-            with duckdb.connect(config={"temp_directory": ""}) as db:
-                rows += _read_omop(db, path, (row["code"] for row in rows)) if path.is_dir() else _read_table(db, path)
-        except (duckdb.Error, UnicodeError) as error:
-            raise InputError(f"The hierarchy {path} cannot be read: {str(error).splitlines()[0]}") from None
+        codes = [row["code"] for row in rows]
+        if path.is_dir():
+            tables = find_tables(path, _OMOP_COLUMNS)
+            if absent := [name for name in _OMOP_COLUMNS if name not in tables]:
+                raise InputError(f"The vocabulary folder {path} has no {absent[0]} table.")
+            rows += _read_omop(tables, codes)
+        else:
+            rows += _read_file(path, codes)
     return Hierarchy(rows)
 
 
-def _open(db: duckdb.DuckDBPyConnection, files: Sequence[Path]) -> duckdb.DuckDBPyRelation:
-    names: Any = list(map(str, files))
-    return (
-        db.read_parquet(names) if files[0].suffix == ".parquet" else db.read_csv(names, header=True, all_varchar=True)
-    )
-
-
-def _read_table(db: duckdb.DuckDBPyConnection, file: Path) -> list[dict[str, Any]]:
-    table = _open(db, [file]).to_arrow_table()
-    if "code" not in table.column_names or not {"description", "parent_codes"} & set(table.column_names):
-        raise InputError(f"The hierarchy {file} needs the column `code`, and `description` or `parent_codes`.")
-    rows = [row for row in table.to_pylist() if isinstance(row["code"], str)]
+def _read_file(file: Path, codes: list[str]) -> list[dict[str, Any]]:
+    """A table of codes, or OMOP's table of concepts, which alone gives titles and no parents."""
+    with reading(file):
+        table = open_table(file, [*_CODE_COLUMNS, *_OMOP_COLUMNS["concept"]])
+        names = [name for name in _CODE_COLUMNS if table and name in table.names]
+        if table and "concept_id" in table.names and "code" not in names:
+            return _read_omop({"concept": [file]}, codes)
+        if table is None or "code" not in names or len(names) < 2:
+            raise InputError(f"The hierarchy {file} needs the column `code`, and `description` or `parent_codes`.")
+        batches = table.batches(dict.fromkeys(names, pa.string()))
+        rows = [row for batch in batches for row in pa.table(batch).to_pylist() if isinstance(row["code"], str)]
     for row in rows:
         if isinstance(row.get("parent_codes"), str):
             row["parent_codes"] = [parent.strip() for parent in row["parent_codes"].split("|")]
     return rows
 
 
-def _read_omop(db: duckdb.DuckDBPyConnection, folder: Path, codes: Iterable[str]) -> list[dict[str, Any]]:
-    tables = find_tables(folder, _OMOP_TABLES)
-    for name in _OMOP_TABLES:
-        if name not in tables:
-            raise InputError(f"The vocabulary folder {folder} has no {name} table.")
-        _open(db, tables[name]).create_view(name)
-    return db.sql(_OMOP_ROWS, params={"wanted": list(codes)}).to_arrow_table().to_pylist()
+def _read_omop(tables: dict[str, list[Path]], codes: list[str]) -> list[dict[str, Any]]:
+    with TemporaryDirectory() as scratch, closing(Database(Path(scratch), DataSettings())) as db:
+        for name, columns in _OMOP_COLUMNS.items():
+            load(db, name, tables.get(name, []), columns, list(columns), quoted_tabs=False)
+        db.store("wanted", pa.table({"code": pa.array(codes, pa.string())}))
+        return db.arrow(_OMOP_ROWS).to_pylist()

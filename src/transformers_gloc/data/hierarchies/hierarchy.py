@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from .. import icd
+from ..spelling import standard_icd
 from .standards import icd9_codes, icd10_tree, standard_parent, standard_title
 
 
@@ -20,10 +20,10 @@ class Hierarchy:
         self._titles: dict[str, str] = {}
         given: dict[str, set[str]] = defaultdict(set)
         for row in rows:
-            code = icd.canonical(row["code"])
+            code = standard_icd(row["code"])
             if row.get("description"):
                 self._titles[code] = row["description"]
-            given[code] |= {icd.canonical(parent) for parent in row.get("parent_codes") or () if parent} - {code}
+            given[code] |= {standard_icd(parent) for parent in row.get("parent_codes") or () if parent} - {code}
         self._parents = {code: sorted(parents) for code, parents in given.items() if parents}
         self._ancestors: dict[str, frozenset[str]] = {}
         self._depths: dict[str, int] = {}

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from functools import cache
 
 from .. import icd
+from ..spelling import icd_code
 
 ATC_LEVELS = (1, 3, 4, 5, 7)
 
@@ -36,7 +37,7 @@ def icd10_tree() -> dict[str, tuple[str | None, str]]:
 def icd10_path(code: str) -> list[str]:
     """From the chapter down to `code`, written with or without its dot, or to its nearest known ancestor."""
     tree, rest = icd10_tree(), code.partition("/")[2].replace(".", "")
-    starts = [f"ICD10CM/{rest}", *(icd.spell("ICD10CM", rest[:length]) for length in range(len(rest), 2, -1))]
+    starts = [f"ICD10CM/{rest}", *(icd_code("ICD10CM", rest[:length]) for length in range(len(rest), 2, -1))]
     path, node = [], next(filter(tree.__contains__, starts), None)
     while node is not None:
         path.append(node)
@@ -59,7 +60,7 @@ def _gems() -> dict[str, dict[int, list[str]]]:
 
 
 def icd9_codes() -> list[str]:
-    return [icd.spell("ICD9CM", code) for code in _gems()]
+    return [icd_code("ICD9CM", code) for code in _gems()]
 
 
 def icd10_equivalents(code: str) -> list[list[str]]:

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from .table_files import NULLS
 
-MISSING = (*NULLS, "NA", "N/A", "n/a", "NaN", "nan")
+MISSING = (*NULLS, "NA", "N/A", "n/a", "NaN", "nan", "?")
 
 
 class Kind(Enum):

@@ -1,6 +1,7 @@
 """The DuckDB connection that a preparation works in, and the ways that outside text enters its SQL."""
 
 import glob
+import itertools
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -57,6 +58,7 @@ class Database:
 
     def __init__(self, scratch: Path, settings: DataSettings) -> None:
         self.scratch, self.settings = scratch, settings
+        self._numbers = itertools.count()
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self.connection = duckdb.connect(
             config={
@@ -73,6 +75,10 @@ class Database:
     def close(self) -> None:
         self.connection.interrupt()  # After Ctrl-C a query may run on in DuckDB's threads.
         self.connection.close()
+
+    def new_name(self) -> str:
+        """A name that no table or view has yet."""
+        return f"table_{next(self._numbers)}"
 
     def run(self, sql: str) -> None:
         self.connection.execute(sql)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...errors import InputError
 
-_TABLE_FILE = re.compile(r"(.+?)\.(?:(?:csv|tsv|txt)(?:\.gz|\.zst)?|parquet|pq)", re.IGNORECASE)
+_TABLE_FILE = re.compile(r"(.+?)\.(?:(?:csv|tsv|psv|txt)(?:\.gz|\.zst)?|parquet|pq)", re.IGNORECASE)
 _MAX_DEPTH = 5
 _MAX_FILES = 200_000
 
@@ -37,7 +37,8 @@ def is_parquet(file: Path) -> bool:
 
 def find_tables(folder: Path, names: Collection[str]) -> dict[str, list[Path]]:
     """The files of each table in `names` that `folder` holds, as one file, numbered files or a folder of parts."""
-    pattern = re.compile(rf"(?:\d\w?_|cdm[_.]|omop[_.])?({'|'.join(names)})(?:[_.-](?:part[_-]?)?\d+)*")
+    longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    pattern = re.compile(rf"(?:\d\w?_|cdm[_.]|omop[_.])??({longest_first})(?:[_.-](?:part[_-]?)?\d+)*")
     found: dict[str, list[Path]] = defaultdict(list)
     homes: dict[str, set[Path]] = defaultdict(set)
     for file in walk(folder):

@@ -15,7 +15,8 @@ _NAMED_DAYS = ("%Y %m %d", "%Y%m%d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d 
 _ZONE = r"'(:\d\d(?:\.\d+)?) ?(Z|UTC|[+-]\d\d(?::?\d\d)?)$'"
 
 
-def _flag(cell: str) -> str:
+def flag(cell: str) -> str:
+    """SQL for the yes or no that the text `cell` spells, which is null if it spells neither."""
     return f"""CASE WHEN lower(trim({cell})) IN ('true', 't', 'yes', 'y') THEN true
         WHEN lower(trim({cell})) IN ('false', 'f', 'no', 'n') THEN false
         ELSE CASE try_cast(replace({cell}, ',', '.') AS DOUBLE) WHEN 1 THEN true WHEN 0 THEN false END END"""
@@ -23,12 +24,13 @@ def _flag(cell: str) -> str:
 
 @dataclass(frozen=True)
 class Column:
-    """Column `name` of the all-text table `table`, which was read from `origin`."""
+    """Column `name` of the all-text table `table`, which was read from column `header` of `origin`."""
 
     db: Database
     table: str
     name: str
     origin: str
+    header: str
 
     @property
     def cell(self) -> str:
@@ -39,7 +41,7 @@ class Column:
         rows = self.db.rows(
             f"SELECT source_row, {self.cell} FROM {self.table} WHERE {self.cell} IS NOT NULL AND ({condition}) LIMIT 1"
         )
-        return f"{self.origin}, data row {rows[0][0]}: {self.name} is {rows[0][1][:60]!r}" if rows else None
+        return f"{self.origin}, data row {rows[0][0]}: {self.header} is {rows[0][1][:60]!r}" if rows else None
 
 
 def careful(kind: Kind, column: Column) -> list[str]:
@@ -57,7 +59,7 @@ def careful(kind: Kind, column: Column) -> list[str]:
         grouped = rf"regexp_full_match({digits}, '-?\d{{1,3}}([,.''\pZ]\d{{3}})+')"
         expressions = [rf"try_cast(if({grouped}, regexp_replace({digits}, '[^\d-]', '', 'g'), {digits}) AS BIGINT)"]
     elif kind is Kind.FLAG:
-        expressions = [_flag(column.cell)]
+        expressions = [flag(column.cell)]
     else:
         return [f'"{column.name}"']
     if place := column.first(f"({expressions[0]}) IS NULL"):
@@ -80,6 +82,7 @@ def _plain(kind: Kind, column: Column) -> list[str] | None:
 
 def _numbers(column: Column) -> list[str]:
     cell = f"translate({column.cell}, '−－．０１２３４５６７８９', '--.0123456789')"
+    cell = rf"regexp_replace({cell}, '(\d) ?%$', '\1')"
     cell = rf"regexp_replace({cell}, '(\d)[\pZ''’](\d{{3}})', '\1\2', 'g')"
     if place := column.first(rf"regexp_full_match({cell}, '\([\d.,]+\)|\d*[.,]\d+-')"):
         raise InputError(f"{place}, which may be a negative number. Write such numbers as -0.5.")

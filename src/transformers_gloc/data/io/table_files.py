@@ -1,11 +1,13 @@
-"""One file of a table, CSV or Parquet, as a stream of Arrow batches."""
+"""One file of a table (CSV, Parquet or a workbook) as a stream of Arrow batches."""
 
 import csv
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from statistics import mode
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,19 +15,16 @@ import pyarrow.csv as arrow_csv
 import pyarrow.parquet as pq
 
 from ...errors import InputError
+from ..spelling import canonical_column
 from .files import is_parquet
+from .workbooks import is_workbook, sheets_as_csv
 
 NULLS = ("", "NULL", "null", "\\N", "<NA>", "#N/A")
 _SEPARATORS = ",\t;|"
-_HEAD_BYTES = 1 << 16
+_HEAD_BYTES = 1 << 17
 _HEAD_LINES = 50
 _BLOCK_BYTES = 1 << 22
 _PARQUET_ROWS = 1 << 16
-
-
-def column_name(text: str) -> str:
-    """`subject_id` for ` Subject ID`."""
-    return re.sub(r"[\s-]+", "_", text.strip().strip('"').strip().lower())
 
 
 @contextmanager
@@ -43,13 +42,18 @@ def reading(file: Path) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class TableFile:
-    """A file and the names of its columns. For CSV, also how it is written."""
+    """A file and its column headers as they are written. For CSV, also the header's line and the dialect."""
 
     path: Path
-    names: list[str]
+    headers: list[str]
     header_line: int = 0
     separator: str = ","
     quoted: bool = True
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The headers in the spelling by which columns are looked up."""
+        return [canonical_column(header) for header in self.headers]
 
     def batches(self, types: Mapping[str, pa.DataType]) -> Iterator[dict[str, pa.Array]]:
         """The columns named in `types`, which CSV is parsed as. Parquet keeps its own types."""
@@ -111,17 +115,19 @@ class TableFile:
 
 
 def _opened(path: Path) -> pa.NativeFile:
+    if is_workbook(path):
+        return pa.BufferReader(next((text for _, text in sheets_as_csv(path)), b""))
     return pa.input_stream(path, compression={".gz": "gzip", ".zst": "zstd"}.get(path.suffix.lower()))
 
 
 def open_table(path: Path, expected: Collection[str], quoted_tabs: bool = True) -> TableFile | None:
-    """`path`, whose header is the line that names most of `expected`. None if it has no rows.
+    """Open `path`, whose header is the line that names most of the `expected` columns. None if it has no rows.
 
     Athena's tab-separated files quote nothing and hold lone quotation marks; `quoted_tabs=False` reads those.
     """
     if is_parquet(path):
         with pq.ParquetFile(path) as parquet:
-            file = TableFile(path, [column_name(name) for name in parquet.schema_arrow.names])
+            file = TableFile(path, parquet.schema_arrow.names)
     else:
         with _opened(path) as stream:
             head = stream.read(_HEAD_BYTES).decode("utf-8-sig", errors="replace")
@@ -131,7 +137,7 @@ def open_table(path: Path, expected: Collection[str], quoted_tabs: bool = True) 
         candidates = [
             TableFile(
                 path,
-                [column_name(cell) for cell in next(csv.reader([line], delimiter=separator), [])],
+                next(csv.reader([line], delimiter=separator), []),
                 number,
                 separator,
                 quoted_tabs or separator != "\t" or line.startswith('"'),
@@ -140,8 +146,24 @@ def open_table(path: Path, expected: Collection[str], quoted_tabs: bool = True) 
             for separator in _SEPARATORS
         ]
         file = max(candidates, key=lambda candidate: len(set(candidate.names) & set(expected)))
-        if not head.strip() or set(file.names) & set(expected) and not "".join(lines[file.header_line + 1 :]).strip():
+        if not set(file.names) & set(expected):
+            file = _likely_header(candidates) or file
+        has_header = not expected or set(file.names) & set(expected)
+        if not head.strip() or has_header and not "".join(lines[file.header_line + 1 :]).strip():
             return None
     if twice := [name for name in expected if file.names.count(name) > 1]:
         raise InputError(f"{path} has two columns named {twice[0]}.")
     return file
+
+
+def _likely_header(lines: Sequence[TableFile]) -> TableFile | None:
+    """With no known name to go by: the first full line, under the separator that gives most lines one width."""
+    best, best_score = None, (0, 0)
+    for separator in _SEPARATORS:
+        split = [line for line in lines if line.separator == separator and any(line.names)]
+        width = mode(len(line.names) for line in split) if split else 0
+        regular = [line for line in split if len(line.names) == width]
+        header = next((line for line in regular if 2 * sum(map(bool, line.names)) > width), None)
+        if header and width > 1 and (len(regular), width) > best_score:
+            best, best_score = header, (len(regular), width)
+    return best

@@ -48,19 +48,35 @@ def load(
             named = {ours: other for ours in spellings for other in reversed(spellings[ours]) if other in file.names}
             _require(file, named, required)
             parts.append((file, named))
+    return load_columns(db, name, parts, kinds)
 
+
+def load_columns(
+    db: Database,
+    name: str,
+    parts: Sequence[tuple[TableFile, dict[str, str]]],
+    kinds: Mapping[str, Kind],
+    limit: int | None = None,
+) -> int:
+    """Load open files as view `name`, with a column for each of `kinds`, and return the number of rows.
+
+    Each part is a file, with the name that it has for each of those columns. One of its columns may fill several.
+    With `limit`, reading stops after the batch that reaches that many rows.
+    """
     present = {column: kind for column, kind in kinds.items() if any(column in named for _, named in parts)}
-    origin = str(files[0] if len(files) == 1 else files[0].parent) if files else name
+    origin = str(parts[0][0].path if len(parts) == 1 else parts[0][0].path.parent) if parts else name
+    headers = {ours: theirs for _, named in parts for ours, theirs in named.items()}
     # The rows wait on disk, where DuckDB reads them column by column, so that size costs no memory.
     staged = db.scratch / f"{uuid4().hex}.parquet"
     stored = [(part, sql_type) for column, kind in present.items() for part, sql_type in kind.columns(column).items()]
     try:
-        filled = _stage(staged, stored, _batches(parts, kinds, standard, typed=True))
+        filled = _stage(staged, stored, _batches(parts, kinds, standard, typed=True), limit)
     except UnusualSpelling:
         text = staged.with_suffix(".text")
-        _stage(text, [(column, "VARCHAR") for column in present], _batches(parts, kinds, as_text, typed=False))
+        _stage(text, [(column, "VARCHAR") for column in present], _batches(parts, kinds, as_text, typed=False), limit)
         db.run(f"CREATE OR REPLACE VIEW as_text AS {_numbered('*', text)}")
-        read = [sql for column, kind in present.items() for sql in careful(kind, Column(db, "as_text", column, origin))]
+        texts = {column: Column(db, "as_text", column, origin, headers[column]) for column in present}
+        read = [sql for column, kind in present.items() for sql in careful(kind, texts[column])]
         values = [
             f"CAST({sql} AS {kind}) AS {identifier(part)}" for sql, (part, kind) in zip(read, stored, strict=True)
         ]
@@ -70,7 +86,7 @@ def load(
 
     cells = {part: identifier(part) for part in filled}
     for column in (column for column, kind in present.items() if kind is Kind.TIME and column in filled):
-        offset, place = cells.get(f"{column}_offset"), f"column {column} of {origin}"
+        offset, place = cells.get(f"{column}_offset"), f"column {headers[column]} of {origin}"
         cells[column] = db.clock.local(parquet(staged), cells[column], offset, place, column != "prediction_time")
     # Queries get a constant for an empty column, and skip its work.
     selected = [
@@ -101,7 +117,9 @@ def _batches(
 ) -> Iterator[dict[str, pa.Array]]:
     """The rows of all files in order. A batch lacks the columns that are empty throughout it."""
     for file, named in parts:
-        types = {theirs: kinds[ours].parsed_as if typed else pa.string() for ours, theirs in named.items()}
+        types: dict[str, pa.DataType] = {}
+        for ours, theirs in named.items():
+            types[theirs] = kinds[ours].parsed_as if typed and theirs not in types else pa.string()
         with reading(file.path), closing(one_ahead(file.batches(types))) as batches:
             try:
                 for batch in batches:
@@ -116,9 +134,12 @@ def _batches(
                 raise
 
 
-def _stage(file: Path, columns: Sequence[tuple[str, str]], batches: Iterator[dict[str, pa.Array]]) -> set[str]:
+def _stage(
+    file: Path, columns: Sequence[tuple[str, str]], batches: Iterator[dict[str, pa.Array]], limit: int | None
+) -> set[str]:
     """Write `batches` to `file`, and return the names of the columns that are not empty."""
     filled: set[str] = set()
+    rows = 0
     schema = pa.schema([(_ROWS, pa.bool_()), *((name, _ARROW_TYPES[sql_type]) for name, sql_type in columns)])
     text = [name for name, sql_type in columns if sql_type == "VARCHAR"]
     with pq.ParquetWriter(file, schema, use_dictionary=text, store_schema=False, write_statistics=False) as writer:
@@ -126,4 +147,7 @@ def _stage(file: Path, columns: Sequence[tuple[str, str]], batches: Iterator[dic
             arrays = [batch[f.name] if f.name in batch else pa.nulls(len(batch[_ROWS]), f.type) for f in schema]
             writer.write_batch(pa.record_batch(arrays, schema=schema))
             filled.update(batch)
+            rows += len(batch[_ROWS])
+            if limit and rows >= limit:
+                break
     return filled
