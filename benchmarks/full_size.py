@@ -29,7 +29,7 @@ from transformers_gloc.training.plan import plan
 from transformers_gloc.training.recipe import load_recipe
 from transformers_gloc.training.runner.run import run_recipe
 from transformers_gloc.training.settings import Loop, Recipe
-from transformers_gloc.training.trainers.loop import HISTORY_FILE, quiet_libraries
+from transformers_gloc.training.trainers.loop import HISTORY_FILE
 
 from .speed import print_row, run_all
 
@@ -141,7 +141,6 @@ def main() -> None:
     device, layers = "cuda" if torch.cuda.is_available() else "cpu", arguments.layers
     if device == "cpu" and not layers:
         parser.error("There is no GPU. Give --layers 1 to run on the CPU.")
-    quiet_libraries()
     arguments.scratch.mkdir(parents=True, exist_ok=True)
     print(f"On {torch.cuda.get_device_name() if device == 'cuda' else 'the CPU'}")
     print(f"{'recipe':8}{'stage':18}{'seconds':>9}{'steps':>7}{'rows/s':>9}{'peak GB':>9}")

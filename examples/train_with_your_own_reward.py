@@ -2,8 +2,8 @@
 
 import sys
 
+from transformers_gloc import GlocEhrGRPOConfig, GlocEhrGRPOTrainer, gloc_ehr_reward
 from transformers_gloc.data import PreparedDataset
-from transformers_gloc.training.trainers import GlocEhrGRPOConfig, GlocEhrGRPOTrainer, gloc_ehr_reward
 
 
 def cites_abnormal_results(completions, findings, **kwargs):

@@ -15,6 +15,8 @@ from accelerate.state import AcceleratorState
 from torch.overrides import TorchFunctionMode
 from transformers import TrainingArguments
 
+from transformers_gloc import distributed
+
 DEVICE = torch.device("cpu", 1)
 #: These take tensors from both devices, and leave the first where it is.
 CROSSING = {
@@ -105,13 +107,14 @@ class SecondDevice(TorchFunctionMode):
 
 @contextmanager
 def second_device():
-    """Within this, accelerate and transformers choose the emulated device."""
+    """Within this, this package, accelerate and transformers choose the emulated device."""
     AcceleratorState._reset_state(reset_partial_state=True)
-    own_device = TrainingArguments.device.fget
+    own_device, processes = TrainingArguments.device.fget, distributed.Processes
     try:
         with (
             patch.object(PartialState, "set_device", lambda state: setattr(state, "device", DEVICE)),
             patch.object(TrainingArguments, "device", property(lambda args: own_device(args) and DEVICE)),
+            patch.object(distributed, "Processes", lambda _, *rest: processes(DEVICE, *rest)),
             SecondDevice() as device,
         ):
             yield device

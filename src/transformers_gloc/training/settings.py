@@ -55,9 +55,6 @@ class Augmentation(Section):
     position_dropout: Share = 0
 
 
-Thinning = Augmentation
-
-
 class Vocabulary(Section):
     min_patients: PositiveInt = 5
     #: Read a rarer or unseen diagnosis, drug or procedure as its nearest ancestor that is common enough.

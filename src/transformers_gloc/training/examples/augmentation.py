@@ -24,6 +24,3 @@ def mix(events: Events, other: Events, random: np.random.Generator) -> Events:
     both = Events(*map(np.concatenate, zip(vars(events).values(), vars(other).values(), strict=True)))
     kept = np.flatnonzero(is_swapped == is_other)
     return both[kept[np.lexsort((both.concept[kept], both.stay[kept]))]] if len(kept) else events
-
-
-thin = augment

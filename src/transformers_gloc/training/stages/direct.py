@@ -49,9 +49,3 @@ def _show_log_odds(projection: nn.Linear, head: nn.Linear) -> None:
     directions = READOUT_SCALE * torch.randn(projection.out_features, head.out_features)
     projection.weight.add_(directions @ head.weight.cpu())
     projection.bias.add_(directions @ head.bias.cpu())
-
-
-def train_single_tasks(workspace: Workspace, folder: Path) -> None:
-    if workspace.recipe.single_task.enabled:
-        for task in workspace.dataset.tasks:
-            train_direct(workspace, folder / task, task)

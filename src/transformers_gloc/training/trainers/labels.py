@@ -52,9 +52,3 @@ def macro_auroc(prediction: EvalPrediction) -> dict[str, float]:
     labels, tasks = prediction.label_ids.T
     scores = [roc_auc_score(labels[tasks == task], prediction.predictions[tasks == task]) for task in np.unique(tasks)]
     return {"auroc": float(np.mean(scores))}
-
-
-def train_on_labels(*args: Any, **kwargs: Any) -> None:
-    from ..stage_loops import train_on_labels
-
-    train_on_labels(*args, **kwargs)

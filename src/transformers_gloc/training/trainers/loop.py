@@ -1,18 +1,14 @@
 """What every training loop shares: its arguments, the parts that it trains, its progress bar, and resuming."""
 
-import ctypes
 import json
 import math
-import platform
 import re
 import shutil
-import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_args
 
-import datasets
 import torch
 import transformers
 from safetensors.torch import load_model, save_model
@@ -20,6 +16,7 @@ from transformers import PreTrainedModel, PrinterCallback, TrainerCallback, Trai
 
 from ...distributed import is_main, on_main, processes
 from ...errors import InputError
+from ...folders import writing
 from ...progress import progress
 from ..examples.sampling import split_batch
 from ..loop_trainer import FSDP_CONFIG, LoopTrainer, wants_fsdp
@@ -71,22 +68,6 @@ def training_only(model: PreTrainedModel, settings: ModelLoop, but: Collection[P
     if adapted is not None:
         adapted.merge_and_unload()
         vars(model).pop("peft_config", None)
-
-
-def quiet_libraries() -> None:
-    """Leave the terminal to the stages' own progress bars."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    datasets.disable_progress_bars()
-    warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # accelerate has no other way to set it.
-
-
-def keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel and faults it in again, a fifth of a small model's CPU time."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 28)
 
 
 def make_arguments(
@@ -176,8 +157,8 @@ def _finish(trainer: LoopTrainer, folder: Path, gathered: dict[str, torch.Tensor
     if gathered is not None:
         trainer.given_model.load_state_dict(gathered)
     (folder / HISTORY_FILE).write_text(json.dumps(trainer.state.log_history))
-    save_model(trainer.given_model, str(folder / "weights.part"))
-    (folder / "weights.part").rename(folder / WEIGHTS_FILE)
+    with writing(folder / WEIGHTS_FILE) as draft:
+        save_model(trainer.given_model, str(draft))
     for checkpoint in folder.glob("checkpoint-*"):
         shutil.rmtree(checkpoint)
 
