@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
@@ -14,6 +15,7 @@ from modeling_tests.evaluation.browser import Page
 from transformers_gloc.data import DataSettings, prepare
 from transformers_gloc.data.simulator import simulate
 from transformers_gloc.evaluation.metrics import subgroups
+from transformers_gloc.hub.card import TESTED_WITH
 from transformers_gloc.inference import calibration
 from transformers_gloc.training.recipe import load_recipe
 
@@ -21,6 +23,13 @@ from transformers_gloc.training.recipe import load_recipe
 def card_of(model, folder):
     gloc("publish", model, "--card", folder / "card.md")
     return ModelCard.load(folder / "card.md")
+
+
+def test_a_card_names_the_versions_that_the_tests_run_on(tmp_path):
+    pinned = (Path(__file__).parents[2] / "constraints.txt").read_text().split()
+    gloc("publish", saved(tmp_path / "model", hbert()), "--card", tmp_path / "card.md")
+    for name, version in TESTED_WITH.items():
+        assert f"{name}=={version}" in pinned and f"{name} {version}" in (tmp_path / "card.md").read_text()
 
 
 def test_a_card_gives_the_runs_own_figures_and_valid_metadata(tiny_run, tmp_path, monkeypatch):
@@ -41,7 +50,7 @@ def test_a_card_gives_the_runs_own_figures_and_valid_metadata(tiny_run, tmp_path
 
 def test_without_its_run_or_in_another_a_model_has_no_results(run_copy, tmp_path):
     alone = card_of(shutil.copytree(run_copy / "model", tmp_path / "model"), tmp_path)
-    edit_json(run_copy / "model" / "config.json", trained_at="another hospital")
+    edit_json(run_copy / "model" / "config.json", site_fingerprint="another hospital")
     for card in (alone, card_of(run_copy, tmp_path)):
         assert not card.data.eval_results and "AUROC" not in card.text and "None are given" in card.text
 

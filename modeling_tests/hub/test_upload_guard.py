@@ -1,7 +1,9 @@
 """The library's own ways to upload."""
 
+from pathlib import Path
+
 import pytest
-from transformers import TrainingArguments
+from transformers import AutoModel, TrainingArguments
 
 from modeling_tests.checkpoints import gloc_ehr, hbert
 from transformers_gloc.errors import InputError
@@ -48,6 +50,17 @@ def test_what_is_open_is_pushed(hub, tmp_path):
     for way in ("pushed", "saved"):
         assert all("upload_guard.py" in hub.repos[f"lab/{way}-{number}"].files for number in range(5))
         assert {"model.safetensors", "ehr_vocabulary.safetensors"} <= hub.repos[f"lab/{way}-2"].files.keys()
+
+
+def test_a_checkpoint_is_pushed_with_its_description_backbone_and_saved_whole_from_the_hub(hub, tmp_path):
+    old = Path(__file__).parents[1] / "fixtures" / "format_1" / "gloc_ehr"
+    AutoModel.from_pretrained(old).save_pretrained(tmp_path / "pushed", push_to_hub=True, repo_id="lab/model")
+    AutoModel.from_pretrained("lab/model").save_pretrained(tmp_path / "saved")
+    weights = "description_backbone/model.safetensors"
+    assert (tmp_path / "saved" / weights).read_bytes() == (old / weights).read_bytes()
+    with pytest.raises(PermissionError):
+        AutoModel.from_pretrained(old, data_terms="unknown").save_pretrained(tmp_path / "closed", push_to_hub=True)
+    assert list(hub.repos) == ["lab/model"]
 
 
 def test_a_trainer_refuses_at_construction_or_sends_the_model_alone(hub, tmp_path):

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -6,7 +7,7 @@ import pytest
 import torch
 from scipy.special import expit
 
-from transformers_gloc.data import prepare
+from transformers_gloc.data import DataSettings, prepare
 from transformers_gloc.data.simulator import simulate
 from transformers_gloc.errors import InputError
 from transformers_gloc.evaluation.external_validation import calibrate_copy
@@ -101,10 +102,43 @@ def test_a_calibrated_copy_keeps_new_codes_and_is_calibrated_there_only(
     copy = load_pipeline(tmp_path / "copy")
     assert "long_stay" not in adapt(copy, dataset).uncalibrated
     record = [{"time": "2024-01-01", "code": "LOINC/local", "numeric_value": 9}]
-    assert copy(record=record, task="long_stay")["evidence"] == [{"text": "Lactic acid", "events": [0]}]
+    assert copy.processor.cut(record).events.concept.tolist() == [
+        copy.processor.vocabulary.findings.index("Lactic acid")
+    ]
     assert "long_stay" in adapt(copy, tiny_run.dataset).uncalibrated
     after = copy.forward([copy.preprocess({"record": known}, task="mortality")])[0]
     assert after.chain == before.chain and after.log_odds == pytest.approx(before.log_odds, abs=1e-4)
+
+
+def test_numbers_in_an_unknown_unit_are_not_understood_unless_the_copy_is_calibrated_without_them(
+    tiny_run, other_hospital, tmp_path, monkeypatch
+):
+    def with_units(name, **units):
+        source = shutil.copytree(other_hospital, tmp_path / name)
+        concepts = pd.read_csv(source / "concept.csv", dtype=str, keep_default_na=False)
+        concepts.replace({"concept_code": units, "concept_name": units}).to_csv(source / "concept.csv", index=False)
+        return prepare(source, tmp_path / f"{name}-data")
+
+    ask = load_pipeline(tiny_run.out)
+    respelled = adapt(load_pipeline(tiny_run.out), with_units("respelled", **{"mm[Hg]": "mmHg", "/min": "bpm"}))
+    converted = adapt(ask, dataset := with_units("converted", Cel="[degF]"))
+    assert respelled.unread == 0 and "Body temperature in [degF]" in converted.summary()
+    assert converted.understood == pytest.approx(respelled.understood - converted.unread) and converted.unread > 0.05
+    monkeypatch.setattr(calibration, "MIN_CASES_A_CLASS", 2)
+    assert calibration.calibrate_task(ask, dataset, "long_stay", ("direct",)).usually_missed == ["LOINC/8310-5"]
+
+
+def test_a_copy_is_calibrated_for_the_hour_of_its_labels(tiny_run, other_hospital, tmp_path, monkeypatch):
+    ask = load_pipeline(tiny_run.out)
+    ask.processor.tasks = {"own": replace(ask.processor.tasks["long_stay"], hours=48, hours_range=[36, 60])}
+    plain = prepare(other_hospital, tmp_path / "plain")
+    plain.labels("long_stay").to_pandas().to_csv(tmp_path / "labels.csv", index=False)
+    adapt(ask, dataset := prepare(plain.path, tmp_path / "data", DataSettings(labels={"own": tmp_path / "labels.csv"})))
+    monkeypatch.setattr(calibration, "MIN_CASES_A_CLASS", 2)
+    calibrate_copy(ask, dataset, tmp_path / "copy")
+    task = load_pipeline(tmp_path / "copy").processor.tasks["own"]
+    assert (task.is_calibrated, task.anchor, task.hours, task.hours_range) == (True, "admission", 24, [18, 30])
+    assert (tmp_path / "copy" / "description_backbone" / "model.safetensors").is_file()
 
 
 def test_platt_recovers_a_known_map_and_never_reverses_the_order():

@@ -134,8 +134,8 @@ def test_the_vocabulary_comes_from_training_patients_and_omits_what_few_share(tm
     }
     for unit, offset in (("C", 0), ("F", 100)):
         edges = vocabulary.edges[vocabulary.concept_id("TEMP", unit, "", 1.0)]
-        np.testing.assert_allclose(edges, level_edges(train) + offset, atol=2)
-        assert set(edges - offset) <= set(train)
+        np.testing.assert_allclose(edges, level_edges(train) + offset, atol=3)
+        assert not set(edges - offset) & set(train)
 
 
 def test_level_edges_count_a_tie_by_the_middle_of_its_ranks():

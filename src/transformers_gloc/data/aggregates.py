@@ -5,8 +5,17 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .dataset import PreparedDataset
+
 #: A name, a text or a number of fewer patients may identify one, and is never stored.
 MIN_PATIENTS = 5
+
+
+def patient_numbers(dataset: PreparedDataset, subject_ids: ArrayLike) -> np.ndarray:
+    """A number from 0 for the patient of each subject. Several subjects, such as unit stays, may be one patient."""
+    patients = dataset.patients().sort_by("subject_id")
+    numbers = np.unique(patients["patient_id"].to_numpy(), return_inverse=True)[1]
+    return numbers[patients["subject_id"].to_numpy().searchsorted(np.array(subject_ids, np.int64))]
 
 
 def shared_quantiles(

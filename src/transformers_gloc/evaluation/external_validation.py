@@ -6,10 +6,8 @@ from typing import Any
 from ..data import PreparedDataset
 from ..errors import InputError
 from ..inference.adaptation import (
-    BACKBONE_FOLDER,
     Coverage,
     forget_rare_aliases,
-    load_description_backbone,
     record_source,
 )
 from ..inference.calibration import MIN_CASES_A_CLASS, calibrate_task
@@ -46,5 +44,3 @@ def calibrate_copy(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, 
     ask.processor.tasks |= fitted
     record_source(ask, dataset)
     ask.save_pretrained(str(folder))
-    if ask.model.config.description_backbone is None:
-        load_description_backbone(ask.model).save_pretrained(folder / BACKBONE_FOLDER)

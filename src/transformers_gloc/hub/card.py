@@ -25,13 +25,15 @@ ACCESS_TERMS = (
     "for decisions about patients, to make no attempt to identify anyone from it, to pass it on to no one, and to keep "
     "the terms of its training data, which its card names."
 )
+#: The versions that `constraints.txt` pins, and so those that the tests run on.
+TESTED_WITH = {"transformers": "5.27.1", "torch": "2.13.0"}
 _MODES = ("direct", "reasoning")
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|#&~$]|(?<![^\W_])_|_(?![^\W_])")
 
 
 @dataclass(frozen=True)
 class Access:
-    """`is_stated`: the publisher has stated that the data's terms allow the Hub."""
+    """Where a release goes. `is_stated` says that its publisher has stated that the data's terms allow the Hub."""
 
     repo: str | None = None
     is_gated: bool = False
@@ -39,6 +41,7 @@ class Access:
 
 
 def model_card(checkpoint: Checkpoint, access: Access) -> str:
+    """The text of `README.md`, with the metadata that the Hub reads."""
     template = "hbert_card.md.jinja" if checkpoint.is_hbert else "gloc_ehr_card.md.jinja"
     body = _render(template, checkpoint, access=access, subgroups=_subgroups(checkpoint))
     return f"---\n{_metadata(checkpoint, access).to_yaml()}\n---\n\n{body}"
@@ -53,7 +56,7 @@ def project_description(checkpoint: Checkpoint) -> str:
 
 
 def write_card(checkpoint: Checkpoint, file: Path) -> None:
-    """The card alone. It replaces only an earlier one."""
+    """Write the card alone. It replaces an earlier card, and no other file."""
     if file.exists() and (file.is_dir() or SIGNATURE.encode() not in file.read_bytes()):
         raise InputError(f"{file} exists, and is no card that this command wrote. Remove it, or give another file.")
     card = model_card(checkpoint, Access())
@@ -100,7 +103,7 @@ def _metadata(checkpoint: Checkpoint, access: Access) -> ModelCardData:
 
 
 def _subgroups(checkpoint: Checkpoint) -> dict[str, list[subgroups.Subgroup]]:
-    """By task. They need the run's patient data."""
+    """Each task's scores by sex and age. There are none once the run's patient data has been removed."""
     run = checkpoint.run
     if run is None or run.dataset is None or not (run.folder / "predictions").is_dir():
         return {}
@@ -149,6 +152,7 @@ def _render(template: str, checkpoint: Checkpoint, **values: Any) -> str:
         metrics=METRICS,
         means=MEANS,
         smallest_cell=subgroups.SMALLEST_CELL,
+        tested_with=" and ".join(map(" ".join, TESTED_WITH.items())),
         access_terms=ACCESS_TERMS,
         signature=f"{SIGNATURE} {__version__}.",
         **values,

@@ -2,18 +2,23 @@
 
 import json
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import yaml
+from safetensors import SafetensorError
 
 from ..data import PreparedDataset, is_prepared
+from ..data.aggregates import MIN_PATIENTS
+from ..data.names import has_checked_names
 from ..data.provenance import Origin, Terms, origins_of, strictest
 from ..errors import InputError
-from ..inference.adaptation import MIN_PATIENTS, site_of
+from ..inference.adaptation import site_of
 from ..models.checked_loading import require_known_format
 from ..models.configuration_gloc_ehr import GlocEhrConfig
 from ..models.configuration_hbert import HBertConfig
+from ..models.ehr_vocabulary import VOCABULARY_FILE, EhrVocabulary
 from ..models.upload_guard import OPEN_TERMS, is_local_path
 
 
@@ -29,6 +34,8 @@ class Run:
 
 @dataclass
 class Checkpoint:
+    """`config` and `processor` are the contents of its JSON files, and `origins` the sources that shaped it."""
+
     folder: Path
     config: dict[str, Any]
     processor: dict[str, Any]
@@ -59,10 +66,29 @@ class Checkpoint:
         name = self.config.get("description_backbone")
         return None if name is None or is_local_path(name) else name
 
+    @cached_property
+    def min_patients(self) -> int | None:
+        """How many training patients share each code. None for a GLoC-EHR of format 1, which does not record it."""
+        if self.is_hbert:
+            return self.config.get("min_patients", 1)
+        try:
+            return EhrVocabulary.load(self.folder / VOCABULARY_FILE).min_patients
+        except (OSError, ValueError, LookupError, TypeError, SafetensorError) as error:
+            raise InputError(f"{self.folder / VOCABULARY_FILE} is missing or damaged: {error}") from None
+
     @property
     def lists_rare_codes(self) -> bool:
-        settings = self.config if self.is_hbert else self.run.settings.get("vocabulary", {}) if self.run else {}
-        return settings.get("min_patients", 1 if self.is_hbert else MIN_PATIENTS) < MIN_PATIENTS
+        settings = self.run.settings.get("vocabulary", {}) if self.run else {}
+        return (self.min_patients or settings.get("min_patients", MIN_PATIENTS)) < MIN_PATIENTS
+
+    @property
+    def has_checked_names(self) -> bool:
+        """Whether no code can be named by one patient's row. In format 1, only what its source was can tell."""
+        if self.config["format_version"] > 1 if self.is_hbert else self.min_patients is not None:
+            return True
+        if self.run and self.run.dataset:
+            return has_checked_names(self.run.dataset)
+        return all(origin.terms != "unknown" for origin in self.origins)
 
 
 def find_checkpoint(model: str | Path) -> Checkpoint:
@@ -102,9 +128,10 @@ def _run_of(folder: Path, config: dict[str, Any]) -> Run | None:
     if not (is_placed and (root / settings).is_file() and (root / "metrics.json").is_file()):
         return None
     run = Run(root, _read(root / "metrics.json"), _read(root / settings))
-    if is_prepared(root / "data"):
+    # A rerun leaves this marker while it has replaced the data, and not yet the model.
+    if is_prepared(root / "data") and not (root / "stages" / "newer-data").exists():
         run.dataset = PreparedDataset(root / "data")
-        if site_of(run.dataset) != config.get("trained_at"):
+        if site_of(run.dataset) != config.get("site_fingerprint", config.get("trained_at")):
             return None
     return run
 

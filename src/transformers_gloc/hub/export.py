@@ -4,7 +4,9 @@ So nothing else that lies in its folder, or behind a link there, can leave, and 
 """
 
 import json
+import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,11 @@ from transformers import PreTrainedModel, ProcessorMixin
 
 from .. import models
 from ..errors import InputError
-from ..inference.adaptation import BACKBONE_FOLDER, load_description_backbone
+from ..inference.adaptation import load_description_backbone
+from ..models.description_backbone import BACKBONE_FOLDER
 from .card import Access, licence_notice, model_card
 from .checkpoint import Checkpoint, without_path
+from .format_1 import replace_names, replace_titles, share_numbers
 
 _WEIGHTS = r"config\.json|model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json"
 #: All that may leave. A Python file is one that transformers took from `models/`.
@@ -33,9 +37,12 @@ def export(checkpoint: Checkpoint, folder: Path, access: Access) -> None:
             "Train it with the default `min_patients`."
         )
     model, processor = _load(checkpoint)
-    if not checkpoint.is_hbert and checkpoint.hub_backbone is None:
-        load_description_backbone(model).save_pretrained(folder / BACKBONE_FOLDER)
-        model.config.description_backbone = None
+    checkpoint = _made_impersonal(checkpoint, model, processor)
+    if not checkpoint.is_hbert:
+        if checkpoint.hub_backbone is None:
+            load_description_backbone(model).save_pretrained(folder / BACKBONE_FOLDER)
+            model.config.description_backbone = None
+        model.description_backbone_folder = None  # Saving would copy its files as they are.
     model.config.data_terms = processor.data_terms = checkpoint.terms
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
@@ -48,6 +55,21 @@ def export(checkpoint: Checkpoint, folder: Path, access: Access) -> None:
             settings = _without_paths(json.loads(file.read_bytes()))
             file.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
     type(processor).from_pretrained(folder)  # Fails if its tokenizer needs a file that may not leave.
+
+
+def _made_impersonal(checkpoint: Checkpoint, model: Any, processor: Any) -> Checkpoint:
+    """Take out of `model` and `processor` what format 1 may hold of one patient, and describe the result."""
+    if not checkpoint.has_checked_names:
+        renamed = replace_titles(processor) if checkpoint.is_hbert else replace_names(model, processor)
+        if renamed:
+            logging.getLogger(__name__).warning(
+                "This model is of a version in which one patient's row could name a code, so the release names %d "
+                "codes by the codes themselves. To keep their descriptions, train it again from its source.",
+                renamed,
+            )
+    if checkpoint.min_patients is None:
+        share_numbers(processor)
+    return replace(checkpoint, processor=processor.to_dict())
 
 
 def files_of(folder: Path) -> dict[str, Path]:

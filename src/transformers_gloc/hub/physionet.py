@@ -15,7 +15,7 @@ DESCRIPTION_FILE, CHECKSUMS_FILE = "PROJECT_DESCRIPTION.md", "SHA256SUMS.txt"
 
 
 def write_bundle(checkpoint: Checkpoint, out: Path, dry_run: bool = False) -> Release:
-    """It replaces an earlier bundle, unless a file of that has been added or edited."""
+    """Write the bundle into `out`. It replaces an earlier one, unless the user has added or edited a file there."""
     if out.resolve().is_relative_to(checkpoint.folder):
         raise InputError(f"{out} lies in the checkpoint. Give a folder elsewhere.")
 

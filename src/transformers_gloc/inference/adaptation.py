@@ -1,10 +1,9 @@
 """Using a model on a source that it was not trained on."""
 
 import hashlib
-import shutil
 from collections import Counter, defaultdict
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from dataclasses import asdict, dataclass, field, replace
+from typing import NamedTuple
 
 import duckdb
 import numpy as np
@@ -15,52 +14,75 @@ from torch import nn
 from transformers import AutoModel, PreTrainedModel
 
 from ..data import PreparedDataset
+from ..data.aggregates import MIN_PATIENTS, patient_numbers
+from ..data.names import storable_names
 from ..data.provenance import origins_of, strictest
 from ..errors import InputError
 from ..models import EhrQuestionAnsweringPipeline
+from ..models.description_backbone import BACKBONE_FOLDER
 from ..models.description_embedding import embed_texts, whiten
-from ..models.ehr_spelling import BIRTH, DEATH, DISCHARGE
+from ..models.ehr_spelling import BIRTH, DEATH, DISCHARGE, canonical_code, canonical_unit
 from ..models.ehr_tasks import MIN_KNOWN_SHARE
-from ..models.ehr_vocabulary import FIRST_CONCEPT_ID, Concept, EhrVocabulary, words_of
+from ..models.ehr_vocabulary import Concept, EhrVocabulary, Fault, words_of
 
-BACKBONE_FOLDER = "description_backbone"
 SITE_STAYS = 20
-#: As in training, a rarer code stays out of the vocabulary, which `gloc calibrate` saves.
-MIN_PATIENTS = 5
 MIN_UNDERSTOOD = 0.1
+LISTED_UNITS = 5
 
 
 @dataclass
 class Coverage:
-    """Shares of a source's events: with a known code, matched to one by description or ancestry, and newly embedded."""
+    """How much of a source a model reads. The first five are shares of its events.
+
+    Attributes:
+        known: With a known code.
+        matched: With a code that was matched to a known one, by its spelling, description or ancestry.
+        embedded: With a new code, which was embedded from its description.
+        understood: Those that the model can use, which leaves out `unread`.
+        unread: Known or matched, but with a number in a unit that the model does not know for that test.
+        unread_units: Each such test with its unit, the most frequent first.
+        uncalibrated: The tasks whose calibration was fitted at another source, or not at all.
+    """
 
     known: float
     matched: float
     embedded: float
     understood: float
     uncalibrated: list[str]
+    unread: float = 0.0
+    unread_units: list[str] = field(default_factory=list)
 
     def summary(self) -> str:
         text = (
             f"Understood {self.understood:.1%} of the events: {self.known:.1%} have a known code, {self.matched:.1%} "
             f"were matched to one, and {self.embedded:.1%} were embedded from theirs."
         )
+        if self.unread_units:
+            listed = "; ".join(self.unread_units[:LISTED_UNITS]) + "; ..." * (len(self.unread_units) > LISTED_UNITS)
+            text += f" Not understood, for their unit, are {self.unread:.1%}: {listed}."
         return text + (f" Not calibrated here: {', '.join(self.uncalibrated)}." if self.uncalibrated else "")
 
 
+class SourceCode(NamedTuple):
+    """An input code of a source. `numbers` counts its events that have a number, by their unit."""
+
+    code: str
+    name: str
+    type: str
+    numbers: dict[str, int]
+    events: int
+    training_patients: int
+
+
 def site_of(dataset: PreparedDataset) -> str:
-    """One digest of the source's format and earliest stays, which a later export of the same hospital shares."""
+    """The site's fingerprint: a digest of its format and earliest stays, which a later export of it shares."""
     stays = dataset.stays().select(["start", "subject_id"])
     first = stays if len(stays) else dataset.splits().select(["subject_id"])
-    rows = first.sort_by([(name, "ascending") for name in first.column_names]).slice(0, SITE_STAYS).to_pylist()
+    first = first.sort_by([(name, "ascending") for name in first.column_names])
+    # The stays of one or two patients could be found from their digest by trial.
+    starts = np.sort(np.unique(patient_numbers(dataset, first["subject_id"].to_numpy()), return_index=True)[1])
+    rows = first.slice(0, max(SITE_STAYS, starts[:MIN_PATIENTS].max(initial=0) + 1)).to_pylist()
     return hashlib.sha256(repr((dataset.source_format, rows)).encode()).hexdigest()[:16]
-
-
-def copy_description_backbone(backbone: str | Path, checkpoint: Path) -> None:
-    """A backbone trained from scratch exists nowhere else, and training has changed the checkpoint's own."""
-    (checkpoint / BACKBONE_FOLDER).mkdir(exist_ok=True)
-    for name in ("config.json", "model.safetensors"):
-        shutil.copy(Path(backbone) / name, checkpoint / BACKBONE_FOLDER)
 
 
 def record_source(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> None:
@@ -74,7 +96,7 @@ def record_source(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -
 def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Coverage:
     """Teach the pipeline, in place, the codes of `dataset`, and withdraw calibration that was fitted elsewhere."""
     processor, config, site = ask.processor, ask.model.config, site_of(dataset)
-    is_home = site in (config.trained_at, *(task.site for task in processor.tasks.values()))
+    is_home = site in (config.site_fingerprint, *(task.site for task in processor.tasks.values()))
     processor.tasks = {
         name: task if task.site == site else replace(task, is_calibrated=False)
         for name, task in processor.tasks.items()
@@ -82,37 +104,43 @@ def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Covera
     if not is_home:
         record_source(ask, dataset)
     vocabulary, codes, events, new = processor.vocabulary, _codes(dataset), Counter[str](), []
-    if site == config.trained_at or not is_home:
+    if site == config.site_fingerprint or not is_home:
         vocabulary.aliases = {} if is_home else _aliases(vocabulary, codes, site)
-    known = {concept.code for concept in vocabulary.concepts}
-    for code, name, kind, _, count, patients in codes:
-        if (read_as := vocabulary.read_as(code)) in known:
+    usual, unread = vocabulary.code_frequencies, Counter[str]()
+    for code, name, kind, numbers, count, patients in codes:
+        if (read_as := vocabulary.read_as(code)) in usual:
             events["known" if read_as == code else "matched"] += count
+            for unit, values in numbers.items():
+                if vocabulary.find(code, unit, "", 0.0)[1] == Fault.UNIT:
+                    unread[f"{name} in {unit or 'no unit'}"] += values
         elif patients >= MIN_PATIENTS and not is_home:
             events["embedded"] += count
-            new.append(Concept(read_as, " ".join(name.split()), kind))
+            new.append((code, Concept(read_as, name, kind)))
         else:
             events["unknown"] += count
 
     known_share, matched, embedded = (
         events[kind] / max(1, events.total()) for kind in ("known", "matched", "embedded")
     )
+    unread_share = unread.total() / max(1, events.total())
     # A backbone trained from scratch knows no words beyond its own descriptions.
-    understood = known_share + matched + embedded * processor.open_questions
+    understood = known_share + matched + embedded * processor.open_questions - unread_share
     # A source may hold much that the model never saw, such as hourly charting, beside all that it relies on.
-    usual, present = _code_frequencies(vocabulary), {vocabulary.read_as(code) for code, *_ in codes}
-    relied_on = sum(usual[code] for code in present) / usual.total()
+    present = {vocabulary.read_as(source.code) for source in codes}
+    relied_on = 1 - sum(usual[code] for code in usual.keys() - present) / (sum(usual.values()) or 1)
     if not is_home and (relied_on < MIN_KNOWN_SHARE or understood < MIN_UNDERSTOOD):
         raise InputError(
             f"The model, trained on {config.trained_on}, understands {understood:.0%} of the events of {dataset.name}, "
             f"which has {relied_on:.0%} of its usual findings. "
             f"It needs {MIN_UNDERSTOOD:.0%} and {MIN_KNOWN_SHARE:.0%}. "
-            "Give the codes the descriptions that it knows, or train on this source."
+            "Give the codes the descriptions and units that it knows, or train on this source."
         )
     if new:
-        add_concepts(ask, new)
+        names = storable_names(dataset)  # `gloc calibrate` saves these concepts.
+        add_concepts(ask, [replace(concept, name=names[code]) for code, concept in new])
     uncalibrated = [name for name, task in processor.tasks.items() if not task.is_calibrated]
-    return Coverage(known_share, matched, embedded, understood, uncalibrated)
+    units = [unit for unit, _ in unread.most_common()]
+    return Coverage(known_share, matched, embedded, understood, uncalibrated, unread_share, units)
 
 
 def forget_rare_aliases(vocabulary: EhrVocabulary, dataset: PreparedDataset) -> None:
@@ -122,56 +150,66 @@ def forget_rare_aliases(vocabulary: EhrVocabulary, dataset: PreparedDataset) -> 
     vocabulary.aliases = {code: twin for code, twin in vocabulary.aliases.items() if code not in rare}
 
 
-def _codes(dataset: PreparedDataset) -> list[tuple]:
-    """Each input code with its description, type, units, events and training patients."""
+def _codes(dataset: PreparedDataset) -> list[SourceCode]:
     with duckdb.connect(config={"temp_directory": ""}) as db:
         db.register("events", pyarrow.dataset.dataset(dataset.event_files))
         db.register("codes", dataset.codes())
         db.register("splits", dataset.splits())
-        query = """SELECT code, description, type, list(DISTINCT lower(trim(unit))) FILTER (unit IS NOT NULL),
-                   sum(count), count(DISTINCT subject_id) FILTER (split = 'train')
-                   FROM (SELECT subject_id, code, unit, count(*) AS count FROM events GROUP BY ALL)
-                   JOIN codes USING (code) JOIN splits USING (subject_id)
-                   WHERE split_part(code, '//', 1) NOT IN (?, ?) GROUP BY ALL ORDER BY code"""
-        return db.execute(query, [DEATH, DISCHARGE]).fetchall()
+        db.register("patients", dataset.patients())
+        query = """
+            WITH counted AS MATERIALIZED (
+                SELECT subject_id, code, trim(coalesce(unit, '')) AS unit, count(*) AS events,
+                       count(numeric_value) AS numbers
+                FROM events WHERE split_part(code, '//', 1) NOT IN (?, ?) GROUP BY ALL
+            ), units AS (
+                SELECT code, map(list(unit), list(numbers)) AS numbers
+                FROM (SELECT code, unit, sum(numbers) AS numbers FROM counted WHERE numbers > 0 GROUP BY ALL)
+                GROUP BY code
+            ), totals AS (
+                SELECT code, sum(events) AS events, count(DISTINCT patient_id) FILTER (split = 'train') AS patients
+                FROM counted JOIN splits USING (subject_id) JOIN patients USING (subject_id) GROUP BY code
+            )
+            SELECT code, description, type, coalesce(numbers, map()), events, patients
+            FROM totals JOIN codes USING (code) LEFT JOIN units USING (code) ORDER BY code"""
+        return [SourceCode(*row) for row in db.execute(query, [DEATH, DISCHARGE]).fetchall()]
 
 
-def _aliases(vocabulary: EhrVocabulary, codes: list[tuple], site: str) -> dict[str, str]:
+def _aliases(vocabulary: EhrVocabulary, codes: list[SourceCode], site: str) -> dict[str, str]:
     """Each code whose description is that of another known code, and each that means something else at this site."""
     matcher = _Matcher(vocabulary)
-    twins = {code: matcher.twin(code, name, set(units or ())) for code, name, _, units, *_ in codes if code != BIRTH}
+    twins = {source.code: matcher.twin(source) for source in codes if source.code != BIRTH}
     aliases = {code: twin for code, twin in twins.items() if twin not in (None, code)}
     # A known code whose description has passed to another one here is a new code, not a reworded one.
     reused = {code for code in aliases.values() if code in twins and twins[code] is None}
     return aliases | {code: f"{code}@{site}" for code in reused}  # type: ignore[return-value]
 
 
-def _code_frequencies(vocabulary: EhrVocabulary) -> Counter[str]:
-    """How many findings of each code a training record has, on average."""
-    frequencies, shares = Counter[str](), np.bincount(vocabulary.concept_of, vocabulary.frequencies)
-    for concept, share in zip(vocabulary.concepts, shares[FIRST_CONCEPT_ID:], strict=True):
-        frequencies[concept.code] += share
-    return frequencies
-
-
 class _Matcher:
     """Finds the known code that has a description, whatever the case and punctuation."""
 
     def __init__(self, vocabulary: EhrVocabulary):
-        self.codes, self.units, self.frequency = defaultdict(set), defaultdict(set), _code_frequencies(vocabulary)
+        self.vocabulary, self.frequency, self.codes = vocabulary, vocabulary.code_frequencies, defaultdict(set)
         for concept in vocabulary.concepts:
-            if concept.unit:
-                self.units[concept.code].add(concept.unit)
             if concept.value is None:
                 self.codes[tuple(words_of(concept.name))].add(concept.code)
 
-    def twin(self, code: str, description: str, units: set[str]) -> str | None:
+    def twin(self, source: SourceCode) -> str | None:
         """Of several, the code itself, else one with a unit in common, else the most frequent."""
-        stem, _, last = code.rpartition("//")
-        if code not in self.frequency and stem in self.frequency and last.lower() in {*units, "unk"}:
+        stem, _, last = source.code.rpartition("//")
+        is_unit = last.upper() == "UNK" or canonical_unit(last) in map(canonical_unit, source.numbers)
+        if source.code not in self.frequency and stem in self.frequency and is_unit:
             return stem  # One MEDS dialect ends a code with its unit.
-        candidates = sorted(self.codes[tuple(words_of(description))])
-        return max(candidates, key=lambda c: (c == code, bool(units & self.units[c]), self.frequency[c]), default=None)
+
+        def fit(code: str) -> tuple[bool, bool, bool, float]:
+            has_unit = any(unit and self.vocabulary.known_unit(code, unit) for unit in source.numbers)
+            return (
+                code == source.code,
+                canonical_code(code) == canonical_code(source.code),
+                has_unit,
+                self.frequency[code],
+            )
+
+        return max(sorted(self.codes[tuple(words_of(source.name))]), key=fit, default=None)
 
 
 @torch.no_grad()
@@ -201,14 +239,12 @@ def add_concepts(ask: EhrQuestionAnsweringPipeline, concepts: list[Concept]) -> 
 def load_description_backbone(model: PreTrainedModel) -> PreTrainedModel:
     """The language model as it was before any training on records."""
     name = model.config.description_backbone
-    source, folder = (name, "") if name else (model.name_or_path, BACKBONE_FOLDER)
+    if not (source := name or model.description_backbone_folder):
+        raise InputError(f"This model has lost its folder {BACKBONE_FOLDER}, which embeds new codes, or a file of it.")
     try:
-        return AutoModel.from_pretrained(source, subfolder=folder)
+        return AutoModel.from_pretrained(source)
     except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(
-            f"The backbone that embeds new codes for this model, {name or f'its folder {folder}'}, cannot be loaded: "
-            f"{error}"
-        ) from None
+        raise InputError(f"The backbone that embeds new codes, {source}, cannot be loaded: {error}") from None
 
 
 def embed_descriptions(ask: EhrQuestionAnsweringPipeline, texts: list[str]) -> torch.Tensor:

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "re
 
 
 def require_known_format(version: int) -> None:
+    """Refuse a checkpoint that a later version of this code wrote."""
     if version > FORMAT_VERSION:
         raise ValueError(
             f"This checkpoint has format version {version}, and this code reads up to {FORMAT_VERSION}. "
@@ -24,20 +25,26 @@ def require_known_format(version: int) -> None:
 
 
 @contextmanager
-def _reading(name: str | os.PathLike) -> Iterator[None]:
+def _reading(name: str | os.PathLike, keywords: Iterable[str]) -> Iterator[None]:
+    """Report a failure as damage to the checkpoint, unless it names one of the caller's own `keywords`."""
     try:
         yield
     except (SafetensorError, StrictDataclassError, json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
+        if isinstance(error, (TypeError, StrictDataclassError)) and any(f"'{word}'" in str(error) for word in keywords):
+            raise
         raise OSError(f"The checkpoint {name} is damaged ({type(error).__name__}: {error}).") from error
 
 
 class CheckedModel:
-    """Weights and config must agree. Only a head may be new or left over, in a class other than the one saved."""
+    """Makes `from_pretrained` raise an `OSError` if the weights and the config disagree.
+
+    Only a head may be new or left over, and only in another class than the one that the checkpoint was saved from.
+    """
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         name, options = pretrained_model_name_or_path, {"output_loading_info": True, "ignore_mismatched_sizes": True}
-        with _reading(name):
+        with _reading(name, kwargs):
             model, report = super().from_pretrained(name, *args, **kwargs | options)  # type: ignore[misc]
         is_saved_class = cls.__name__ in (model.config.architectures or ())
         body = {child for child, _ in model.base_model.named_children()}
@@ -58,15 +65,17 @@ class CheckedModel:
 
 
 class CheckedProcessor:
-    """A processor must have its own settings, and fit the model that lies beside it."""
+    """Makes `from_pretrained` raise an `OSError` if a processor lacks its settings, or does not fit its model."""
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike, *args: Any, **kwargs: Any) -> Any:
         name = pretrained_model_name_or_path
         options = {option: kwargs[option] for option in HUB_OPTIONS if option in kwargs}
         cached_file(name, PROCESSOR_NAME, **options)
-        config_file = cached_file(name, CONFIG_NAME, _raise_exceptions_for_missing_entries=False, **options)
-        with _reading(name):
+        config_file = None
+        with suppress(OSError):  # A processor may be saved without its model.
+            config_file = cached_file(name, CONFIG_NAME, **options)
+        with _reading(name, kwargs):
             config = dict(json.loads(Path(config_file).read_bytes())) if config_file else {}
             require_known_format(config.get("format_version", FORMAT_VERSION))
             processor = super().from_pretrained(name, *args, **kwargs)  # type: ignore[misc]

@@ -54,7 +54,7 @@ class GlocEhrConfig(Qwen3Config):
         selector_temperature: Temperature of the softmax that weighs positions in soft selection.
         answer_after_chain: The pipeline gives the answer after a chain, as the paper does, and not the direct one.
         explains: False for a checkpoint from before SFT, which cannot give evidence.
-        trained_on, trained_at: The name of the source that trained the checkpoint, and that site's fingerprint.
+        trained_on, site_fingerprint: The name of the source that trained the checkpoint, and that site's fingerprint.
         data_terms: Whether that source is "simulated", "open", "credentialed" or of "unknown" terms.
         data_origins: The title, terms and credit of that source, then of any that it was adapted to.
         description_backbone: The pretrained model that embedded the descriptions. With None, it was trained from
@@ -105,13 +105,14 @@ class GlocEhrConfig(Qwen3Config):
 
     format_version: int = FORMAT_VERSION
     trained_on: str | None = None
-    trained_at: str | None = None
+    site_fingerprint: str | None = None
     data_terms: str = "unknown"
     data_origins: list[dict[str, str]] | None = None
     description_backbone: str | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         require_known_format(self.format_version)
+        self.site_fingerprint = kwargs.pop("trained_at", self.site_fingerprint)  # Its name in format 1.
         if self.global_layers is None:
             self.global_layers = self._at_paper_fractions(PAPER_GLOBAL_LAYERS)
         if self.local_layers is None:

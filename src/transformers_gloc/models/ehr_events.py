@@ -10,7 +10,7 @@ import numpy as np
 from .ehr_reading import Reading
 from .ehr_records import TIME, Record, RecordError, as_times
 from .ehr_spelling import ADMISSION, BIRTH, DEATH, DISCHARGE
-from .ehr_vocabulary import PAD_ID, EhrVocabulary, Fault
+from .ehr_vocabulary import EVENT_TYPES, PAD_ID, EhrVocabulary, Fault
 
 # A timeline reckons in whole microseconds, which is several times faster than in datetimes. NaT is `EARLIEST`.
 HOUR = 3_600_000_000
@@ -150,6 +150,7 @@ class Timeline:
         is_timed = self.is_timed_row = is_dated & ~is_birth
         # How a stay ended makes labels. It parts the stays, and is never an input.
         is_input = self.is_input_row = (milestone != DEATH) & (milestone != DISCHARGE)
+        is_input &= ~(_ends_before_start(record) & (vocabulary.type_ids[reading.concept] == EVENT_TYPES.index("drug")))
         self.admissions, self.discharges, self.deaths = (
             np.sort(record.time[is_timed & (milestone == kind)]) for kind in (ADMISSION, DISCHARGE, DEATH)
         )
@@ -162,10 +163,9 @@ class Timeline:
         ranges = np.stack([record.range_low, record.range_high], axis=1)
         ranges = np.where(np.isnan(ranges).all(axis=1, keepdims=True), vocabulary.ranges[reading.concept], ranges)
         # For a drug, this is the side that it has once it began more than `LONG_COURSE` ago.
-        is_long = (record.end - record.time).view(np.int64) > LONG_COURSE
-        course = np.where(np.isnat(record.end), UNKNOWN_LENGTH, is_long) * (
-            vocabulary.scales[reading.concept] == "course"
-        )
+        length = (record.end - record.time).view(np.int64)
+        course = np.where(length < -DAY, UNKNOWN_LENGTH, length > LONG_COURSE)  # NaT too is negative.
+        course *= vocabulary.scales[reading.concept] == "course"
         side = np.where(is_numeric, (value > ranges[:, 1]).astype(np.int8) - (value < ranges[:, 0]), course)
 
         row = np.lexsort((side, value, np.where(is_timed, time, LATEST), reading.concept))
@@ -245,6 +245,15 @@ def take_snapshot(
 ) -> Snapshot:
     """One snapshot of a record. For several, make its `Timeline` once."""
     return Timeline.of(rows, vocabulary, current_stay_only).at(prediction_time)
+
+
+def _ends_before_start(record: Record) -> np.ndarray:
+    """Such a drug is an order that was cancelled. An end of over a year earlier is only a placeholder."""
+    start, end = record.time.view(np.int64), record.end.view(np.int64)
+    # A start at the day's last second and an end at midnight stand for dates, so each may be any time of its day.
+    start = np.where(start % DAY == DAY - 1_000_000, start - start % DAY, start)
+    end = np.where(end % DAY == 0, end + DAY - 1, end)
+    return ~np.isnat(record.end) & ~np.isnat(record.time) & (end < start) & (end > start - 365 * DAY)
 
 
 def _prediction_time(record: Record, given: Any) -> np.datetime64:

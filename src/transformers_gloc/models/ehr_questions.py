@@ -51,7 +51,7 @@ def tests_called(name: str, tests: Collection[str]) -> list[str]:
 def find_test(name: str, tests: tuple[str, ...]) -> str | None:
     """The one test that `name` is, or is short for. It is never a guess among several."""
     found = tests_called(name, tests)
-    found += [test for test in tests if test not in found and words_of(name)[-1:] == [_initials(test)]]
+    found += [test for test in tests if test not in found and [_initials(test)] == _stems(name)]
     for spelling in (_stems, words_of):
         found = [test for test in found if spelling(test) == spelling(name)] or found
     # A test's bare name means the test in blood, so a lone match in another specimen is a guess too.

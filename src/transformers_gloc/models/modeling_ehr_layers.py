@@ -2,10 +2,9 @@
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.qwen3.modeling_qwen3 import eager_attention_forward
-
-from .configuration_gloc_ehr import GlocEhrConfig
 
 KeyValues = tuple[torch.Tensor, torch.Tensor]
 #: Added to the score of a key that must not be attended to. It fits in float16.
@@ -18,7 +17,7 @@ class EhrAttention(nn.Module):
     is_causal = False
     num_key_value_groups = 1
 
-    def __init__(self, config: GlocEhrConfig, hidden_size: int, source_size: int, num_heads: int):
+    def __init__(self, config: PreTrainedConfig, hidden_size: int, source_size: int, num_heads: int):
         super().__init__()
         self.config = config
         self.num_heads = num_heads
@@ -51,7 +50,9 @@ class EhrAttention(nn.Module):
 class EhrBlock(nn.Module):
     """A pre-norm transformer block that attends to its own input or, in the resampler, to another sequence."""
 
-    def __init__(self, config: GlocEhrConfig, hidden_size: int, source_size: int, num_heads: int, dropout: float = 0):
+    def __init__(
+        self, config: PreTrainedConfig, hidden_size: int, source_size: int, num_heads: int, dropout: float = 0
+    ):
         super().__init__()
         self.attention_norm = nn.LayerNorm(hidden_size)
         self.attention = EhrAttention(config, hidden_size, source_size, num_heads)

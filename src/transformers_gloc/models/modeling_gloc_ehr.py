@@ -24,6 +24,7 @@ from transformers.models.qwen3.modeling_qwen3 import (
 
 from .checked_loading import CheckedModel
 from .configuration_gloc_ehr import GlocEhrConfig
+from .description_backbone import KeepsDescriptionBackbone
 from .modeling_code_graph import GraphAttention
 from .modeling_ehr_encoder import EhrEncoder, EhrValueEmbedding
 from .modeling_ehr_memory import EhrMemory, EhrPointer, EhrResampler, EhrSelector, GatedCrossAttention, Selection
@@ -59,7 +60,7 @@ class GlocEhrDecoderLayer(Qwen3DecoderLayer):
         return hidden_states
 
 
-class GlocEhrPreTrainedModel(GuardedUpload, CheckedModel, Qwen3PreTrainedModel):
+class GlocEhrPreTrainedModel(KeepsDescriptionBackbone, GuardedUpload, CheckedModel, Qwen3PreTrainedModel):
     config: GlocEhrConfig
     config_class = GlocEhrConfig
     _no_split_modules = ["GlocEhrDecoderLayer", "EhrEncoder", "EhrResampler", "EhrSelector"]

@@ -33,7 +33,17 @@ class HBertPreTrainedModel(GuardedUpload, CheckedModel, PreTrainedModel):
 
 
 class HBertModel(HBertPreTrainedModel):
-    """A visit is a set: nothing tells the model the order of its nodes."""
+    """H-BERT's encoder, which embeds a visit from its codes and their ancestors.
+
+    A visit is a set: the model has no position embeddings, so the order of its nodes does not matter.
+
+    Example:
+        ```python
+        processor = AutoProcessor.from_pretrained(path, trust_remote_code=True)
+        model = AutoModel.from_pretrained(path, trust_remote_code=True)
+        embeddings = model(**processor([["ICD10CM/I21.02", "ATC/C10AA05"]])).pooler_output
+        ```
+    """
 
     def __init__(self, config: HBertConfig):
         super().__init__(config)
@@ -52,7 +62,16 @@ class HBertModel(HBertPreTrainedModel):
     def forward(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None
     ) -> BaseModelOutputWithPooling:
-        """`input_ids` is `(visits, nodes)`. `pooler_output` is each visit's embedding: the mean of its states."""
+        """Encode a batch of visits.
+
+        Args:
+            input_ids: `(batch_size, num_nodes)`, each visit's node ids from `HBertProcessor`.
+            attention_mask: `(batch_size, num_nodes)`, 0 for padding. By default it is taken from `input_ids`.
+
+        Returns:
+            `last_hidden_state` of shape `(batch_size, num_nodes, hidden_size)`, and its mean over each visit's nodes as
+            `pooler_output` of shape `(batch_size, hidden_size)`.
+        """
         mask = input_ids != PAD_ID if attention_mask is None else attention_mask.bool()
         hidden_states = self.embedding_norm(self.graph(input_ids))
         for layer in self.layers:
@@ -80,7 +99,16 @@ class HBertForPreTraining(HBertPreTrainedModel):
     def forward(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, labels: torch.Tensor | None = None
     ) -> MaskedLMOutput:
-        """`labels` is `(visits, hidden nodes)`, padded with -100. `logits` is `(visits, vocab_size)`."""
+        """Score every node as one that is missing from the visit.
+
+        Args:
+            input_ids: `(batch_size, num_nodes)`, each visit's node ids from `HBertProcessor`, with one mask token.
+            attention_mask: `(batch_size, num_nodes)`, 0 for padding. By default it is taken from `input_ids`.
+            labels: `(batch_size, num_hidden)`, the ids of the nodes that were taken out, padded with -100.
+
+        Returns:
+            `logits` of shape `(batch_size, vocab_size)` and, with `labels`, the cross-entropy as `loss`.
+        """
         is_mask = input_ids == MASK_ID
         if not (is_mask.sum(1) == 1).all():
             raise ValueError("Each visit must hold exactly one mask token.")
@@ -109,7 +137,16 @@ class HBertForPhenotyping(HBertPreTrainedModel):
     def forward(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, labels: torch.Tensor | None = None
     ) -> SequenceClassifierOutput:
-        """`labels` and `logits` are `(visits, classes)`."""
+        """Score each visit for every class.
+
+        Args:
+            input_ids: `(batch_size, num_nodes)`, each visit's node ids from `HBertProcessor`.
+            attention_mask: `(batch_size, num_nodes)`, 0 for padding. By default it is taken from `input_ids`.
+            labels: `(batch_size, num_labels)`, 1 where the visit's patient belongs to the class.
+
+        Returns:
+            `logits` of shape `(batch_size, num_labels)` and, with `labels`, the binary cross-entropy as `loss`.
+        """
         mask = input_ids != PAD_ID if attention_mask is None else attention_mask.bool()
         # The bias is added in float32: log-odds near -7 would be rounded to steps of 0.03 in bfloat16.
         evidence = functional.linear(self.hbert(input_ids, mask).last_hidden_state, self.classifier.weight).float()

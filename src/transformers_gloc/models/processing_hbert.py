@@ -1,4 +1,4 @@
-"""H-BERT's processor: the codes of a visit as the nodes that they bring."""
+"""H-BERT's processor, which turns the codes of a visit into the ids of their nodes and ancestors."""
 
 import math
 from collections.abc import Collection, Iterable, Sequence
@@ -40,6 +40,9 @@ class HBertProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
         """`input_ids` and `attention_mask` for `visits`, each a list of codes such as `ICD10CM/I21.02`.
 
         An unknown ICD or ATC code stands for its nearest known ancestor. A visit with no known code is an error.
+
+        Returns:
+            Both tensors, of shape `(batch_size, num_nodes)`.
         """
         if return_tensors != "pt":
             raise ValueError("The processor returns padded torch tensors only.")
@@ -52,7 +55,7 @@ class HBertProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
         return BatchFeature(self.pad(rows))
 
     def token_ids(self, codes: Iterable[str]) -> list[int]:
-        """Each node that `codes` bring, once, from the general to the specific."""
+        """The ids of the nodes of `codes` and of their ancestors, each once, from the general to the specific."""
         nodes = self.tree.with_ancestors(node for code in codes for node in self.tree.find(code))
         return [FIRST_NODE_ID + node for node in sorted(nodes)[: self.max_nodes]]
 
@@ -62,6 +65,7 @@ class HBertProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
         return {"input_ids": input_ids, "attention_mask": input_ids != PAD_ID}
 
     def edges(self) -> torch.Tensor:
+        """`(2, num_edges)`, the token ids of each child and of its parent, for the model's graph attention."""
         return self.tree.edges() + FIRST_NODE_ID
 
     def model_settings(self) -> dict[str, int]:

@@ -11,6 +11,7 @@ OPEN_TERMS = ("simulated", "open")
 
 
 def is_local_path(name: str) -> bool:
+    """Whether `name` is a folder on this machine, and not the name of a repo on the Hub."""
     try:
         validate_repo_id(name)
     except HFValidationError:
@@ -35,7 +36,7 @@ def require_open(owner: Any) -> None:
 
 
 class GuardedUpload:
-    """For the models, the processors and the pipeline. The refusal comes before any request."""
+    """Makes a model, a processor or a pipeline call `require_open` before it sends any request to upload."""
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         require_open(self)
@@ -43,6 +44,7 @@ class GuardedUpload:
 
     def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> Any:
         save = super().save_pretrained  # type: ignore[misc]
-        if inspect.signature(save).bind(save_directory, *args, **kwargs).arguments.get("push_to_hub"):
+        positional = inspect.signature(save).bind_partial(save_directory, *args).arguments
+        if (positional | kwargs).get("push_to_hub"):
             require_open(self)
         return save(os.fspath(save_directory), *args, **kwargs)

@@ -88,9 +88,11 @@ def add_ancestors(
     with duckdb.connect(config={"temp_directory": str(scratch)}) as db:
         db.register("events", pyarrow.dataset.dataset(dataset.event_files_of("train")))
         db.register("pairs", pa.Table.from_pylist(pairs))
+        db.register("patients", dataset.patients())
         query = """SELECT node, min(type) FROM (SELECT DISTINCT subject_id, code FROM events) JOIN pairs USING (code)
-                   GROUP BY node HAVING count(DISTINCT subject_id) >= ? ORDER BY node"""
+                   JOIN patients USING (subject_id) GROUP BY node HAVING count(DISTINCT patient_id) >= ? ORDER BY 1"""
         types = dict(db.execute(query, [min_patients]).fetchall())
     known = {concept.code for concept in vocabulary.concepts}
     added = [Concept(node, hierarchy.title(node), kind) for node, kind in types.items() if node not in known]
-    return EhrVocabulary([*vocabulary.concepts, *added], tree=build_tree(hierarchy, types))
+    tree = build_tree(hierarchy, types)
+    return EhrVocabulary([*vocabulary.concepts, *added], tree=tree, min_patients=min_patients)

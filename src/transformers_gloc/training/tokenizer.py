@@ -9,7 +9,6 @@ from transformers import PreTrainedTokenizerFast
 
 from ..models.ehr_positions import EARLIER
 from ..models.response_format import PLACEHOLDER, TAGS
-from .examples.store import Case
 from .teachers.attribution import PHRASES
 
 PAD, END = "<|pad|>", "<|end|>"
@@ -41,14 +40,14 @@ def train_tokenizer(
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=PAD, eos_token=END)
 
 
-def shared_text(stays: Iterable[Case], min_patients: int) -> list[str]:
+def shared_text(notes: Iterable[tuple[int, str]], min_patients: int) -> list[str]:
     """The clauses and words of the notes that `min_patients` patients share, once for each of them.
 
-    A tokenizer is published, and would otherwise keep a name that one patient's notes repeat.
+    `notes` are pairs of a patient and a text. A tokenizer is published, and would otherwise keep a name that one
+    patient's notes repeat.
     """
     pieces: dict[int, set[str]] = defaultdict(set)
-    for stay in stays:
-        clauses = re.split(f"{CLAUSE_END}|(?=, )", stay.course or "")
-        pieces[stay.subject_id] |= {*clauses, *re.findall(r" ?\w+", stay.course or "")}
+    for patient, note in notes:
+        pieces[patient] |= {*re.split(f"{CLAUSE_END}|(?=, )", note), *re.findall(r" ?\w+", note)}
     counts = Counter(piece for own in pieces.values() for piece in own)
     return sorted(piece for piece in counts.elements() if counts[piece] >= min_patients)

@@ -11,8 +11,9 @@ from transformers import AutoConfig, AutoTokenizer
 from ...data import PreparedDataset
 from ...distributed import on_main
 from ...errors import InputError
-from ...inference.adaptation import copy_description_backbone, site_of
+from ...inference.adaptation import site_of
 from ...models import GlocEhrConfig, GlocEhrForCausalLM, GlocEhrProcessor
+from ...models.description_backbone import copy_description_backbone
 from ...models.ehr_positions import Positions, make_positions
 from ...models.ehr_tasks import TaskSpec
 from ...models.ehr_vocabulary import VOCABULARY_FILE, EhrVocabulary
@@ -92,7 +93,7 @@ class Workspace:
             "ehr_dropout": encoder.dropout,
             "ehr_id_dropout": encoder.id_dropout,
             "trained_on": self.dataset.name,
-            "trained_at": site_of(self.dataset),
+            "site_fingerprint": site_of(self.dataset),
             "data_terms": self.dataset.terms,
             "data_origins": [asdict(self.dataset.origin)],
             # A relative folder could not be told from a Hub name, once the working directory has changed.

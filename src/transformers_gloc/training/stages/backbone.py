@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from transformers import AutoTokenizer, Qwen3Config, Qwen3ForCausalLM, TrainingArguments
 
+from ...data.aggregates import patient_numbers
 from ...distributed import on_main
 from ...errors import InputError
 from ...models.response_format import NO, YES, ResponseFormat, pad_left
@@ -39,7 +40,9 @@ def build_backbone(workspace: Workspace, folder: Path) -> None:
     phrases = fixed_phrases(workspace.recipe.questions.templates) if workspace.store.questions("train") else []
     # A phrase becomes one token only if it recurs, so ours are repeated.
     recurring = workspace.recipe.vocabulary.min_patients
-    texts = [*descriptions, *questions, YES, NO] * recurring + shared_text(stays, recurring)
+    patients = patient_numbers(workspace.dataset, [stay.subject_id for stay in stays]).tolist()
+    notes = zip(patients, (stay.course or "" for stay in stays), strict=True)
+    texts = [*descriptions, *questions, YES, NO] * recurring + shared_text(notes, recurring)
     texts += [course for stay, course in zip(stays, courses, strict=True) if not stay.course]
     tokenizer = on_main(train_tokenizer)(texts, settings.vocab_size, recurring, phrases)
     text = ResponseFormat(tokenizer, 0)

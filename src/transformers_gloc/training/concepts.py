@@ -1,0 +1,111 @@
+"""The concepts of a vocabulary: every code, unit and value that enough training patients share."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+import pyarrow.dataset
+
+from ..data import PreparedDataset
+from ..data.names import storable_names
+from ..errors import InputError
+from ..models.ehr_spelling import BIRTH, DEATH, DISCHARGE, milestone_of, parse_result
+from ..models.ehr_vocabulary import Concept, number_key, unit_key
+
+#: A test with no more distinct numbers than this has a concept for each, and no levels.
+FEW_VALUES = 5
+MAX_VALUE_LENGTH = 60
+
+
+def find_concepts(dataset: PreparedDataset, min_patients: int, scratch: Path) -> Iterator[Concept]:
+    """Every code, unit, value and reference range of `min_patients` training patients. A rarer one may identify one."""
+    names = storable_names(dataset)
+    with duckdb.connect(config={"temp_directory": str(scratch), "memory_limit": "3GB"}) as db:
+        _create_events(db, dataset, names)
+
+        def shared(keys: str, where: str, figures: str = "") -> dict[str, list[tuple]]:
+            rows = defaultdict(list)
+            query = f"""SELECT code, {keys} {figures} FROM events WHERE {where} GROUP BY ALL
+                        HAVING count(DISTINCT patient_id) >= ? ORDER BY ALL"""
+            for code, *rest in db.execute(query, [min_patients]).fetchall():
+                rows[code].append(tuple(rest))
+            return rows
+
+        codes = shared("", "true", 'count("end") > 0')
+        texts = shared(
+            r"regexp_replace(lower(text), '\s+', ' ', 'g'),",
+            f"number IS NULL AND length(text) BETWEEN 1 AND {MAX_VALUE_LENGTH}",
+            "min(text)",
+        )
+        numbers = shared("unit, number, comparator", "number IS NOT NULL")
+        units = shared(
+            "unit,",
+            "number IS NOT NULL",
+            f"count(DISTINCT number) <= {FEW_VALUES}, 2 * count(coalesce(range_low, range_high)) > count(*)",
+        )
+        ranges = shared(
+            "unit, range_low, range_high,",
+            "number IS NOT NULL AND coalesce(range_low, range_high) IS NOT NULL",
+            "count(*)",
+        )
+    types = {row["code"]: row["type"] for row in dataset.codes().to_pylist()}
+    for code, [(has_ends,)] in codes.items():
+        if milestone_of(code) in (DEATH, DISCHARGE):
+            continue
+        if code == BIRTH:
+            yield Concept(code, "Age", "demographic", "cohort", unit="")
+            continue
+        bare = Concept(code, names[code], types[code])
+        yield replace(bare, scale="course") if bare.type == "drug" and has_ends else bare
+        for _, text in texts[code]:
+            yield replace(bare, name=f"{bare.name}, {' '.join(text.split())}", value=text)
+        for unit, has_few_values, has_range in units[code]:
+            usual = max((row for row in ranges[code] if row[0] == unit), key=lambda row: row[-1], default=None)
+            if has_range and usual:
+                yield replace(bare, scale="range", unit=unit, range_low=usual[1], range_high=usual[2])
+            elif not has_few_values:
+                yield replace(bare, scale="cohort", unit=unit)
+            else:
+                values = (number_key(number, unit, sign) for of, number, sign in numbers[code] if of == unit)
+                for value in dict.fromkeys(values):
+                    yield replace(bare, name=f"{bare.name}, {value}", unit=unit, value=value)
+
+
+def _create_events(db: duckdb.DuckDBPyConnection, dataset: PreparedDataset, names: dict[str, str]) -> None:
+    """Create the view `events`: the training events, read as `Record` reads them, with each unit in one spelling."""
+    if not (files := dataset.event_files_of("train")):
+        raise InputError("The source has no training patients.")
+    db.register("stored", pyarrow.dataset.dataset(files))
+    db.register("patients", dataset.patients())
+
+    usual: dict[tuple[str, str], str] = {}
+    spellings = """SELECT code, lower(trim(unit)) FROM stored WHERE unit IS NOT NULL GROUP BY ALL
+                   ORDER BY count(DISTINCT subject_id) DESC, 2"""
+    units = [
+        {"code": code, "written": unit, "unit": usual.setdefault((code, key), unit if key else "")}
+        for code, unit in db.execute(spellings).fetchall()
+        for key in [unit_key(unit, code, names[code])]
+    ]
+    words = [(name, pa.string()) for name in ("code", "written", "unit")]
+    db.register("units", pa.Table.from_pylist(units, pa.schema(words)))
+
+    texts = rf"""SELECT DISTINCT text_value FROM stored
+                 WHERE length(text_value) <= {MAX_VALUE_LENGTH} AND regexp_matches(text_value, '\pN\.?\s*$')"""
+    results = [
+        {"text_value": text, "bound": result[0], "comparator": result[1]}
+        for (text,) in db.execute(texts).fetchall()
+        if (result := parse_result(text))
+    ]
+    fields = [("text_value", pa.string()), ("bound", pa.float32()), ("comparator", pa.string())]
+    db.register("results", pa.Table.from_pylist(results, pa.schema(fields)))
+    db.execute("""
+        CREATE TEMPORARY VIEW events AS
+        SELECT patient_id, trim(stored.code) AS code, coalesce(units.unit, '') AS unit, trim(text_value) AS text,
+               if(isfinite(numeric_value), numeric_value, bound) AS number, coalesce(comparator, '') AS comparator,
+               range_low, range_high, "end"
+        FROM stored JOIN patients USING (subject_id) LEFT JOIN results USING (text_value)
+        LEFT JOIN units ON units.code = stored.code AND written = lower(trim(stored.unit))
+    """)
