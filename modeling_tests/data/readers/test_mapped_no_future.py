@@ -47,9 +47,7 @@ def as_database(folder, future):
         stays[patient]["ward"] = f"ward {last}"
         labs.append({"visit": patient, "at": rng.randrange(hour), "back": stamp(hour), "test": "k", "v": rng.random()})
         if hour > CUT_HOURS:
-            bills.append(
-                {"id": patient, "on": stamp(rng.randrange(CUT_HOURS)), "icd": f"I50{rng.randrange(2) * 8 + 1}"}
-            )
+            bills.append({"id": patient, "on": stamp(rng.randrange(CUT_HOURS)), "icd": rng.choice(["I10", "J90"])})
     with closing(sqlite3.connect(folder / "ehr.db")) as database:
         for name, rows in {"stays": list(stays.values()), "labs": labs, "bills": bills}.items():
             pd.DataFrame(rows).to_sql(name, database, index=False)

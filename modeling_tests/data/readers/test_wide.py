@@ -177,6 +177,15 @@ def test_a_wrong_flag_is_named(tmp_path, flags, message):
         prepare(pd.DataFrame(ROWS, columns=HEADER), tmp_path / "out", **FLAGS | flags)
 
 
+def test_a_table_with_no_ids_and_then_with_a_row_of_totals(tmp_path):
+    rows = [{"sex_male": n % 3 % 2, "died": n % 2} for n in range(12)]
+    dataset = prepared(tmp_path, table(tmp_path, rows), id_column="row", target="died")
+    assert record(dataset, 1) == {"COLUMN//sex_male": (0, None, None)}
+    assert labels(dataset, "died") == {n + 1: [bool(n % 2)] for n in range(12)}
+    with pytest.raises(InputError, match="It holds: 0, 1, 6"):
+        prepared(tmp_path, table(tmp_path, [*rows, {"sex_male": 4, "died": 6}]), id_column="row", target="died")
+
+
 def test_headers_and_cells_stay_text(tmp_path):
     odd = "a'); DROP TABLE dictionary; -- \"|{0}"
     rows = [{"id": n, odd: f"it's {odd}", "7": n, "Age > 65": n} for n in range(2)]

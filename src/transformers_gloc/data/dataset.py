@@ -207,7 +207,8 @@ class PreparedDataset:
         in its label file or the rows of a wide table. With `at`: every patient who is in hospital at that time.
         """
         if at is None and task.anchor is None:
-            if "rows" in self.manifest.get("further_metadata", ()):
+            has_own_times = task.name in self.tasks and task.name not in self.manifest.get("row_tasks", ())
+            if "rows" in self.manifest.get("further_metadata", ()) and not has_own_times:
                 return self._table("metadata/rows")
             if task.name not in self.tasks:
                 raise InputError(

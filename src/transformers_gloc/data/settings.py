@@ -121,6 +121,8 @@ class DataSettings(BaseModel):
             raise ValueError(f"with a mapping, {(given or ['id_column'])[0]} belongs in the mapping file")
         if self.duration and len(self.target) != 1:
             raise ValueError("a duration needs one target, which says whether the event was observed")
+        if (self.splits or self.split_column) and (self.split_by_date or not self.keep_source_splits):
+            raise ValueError("your own splits cannot go with split_by_date, or with keep_source_splits off")
         if self.horizon and not self.duration:
             raise ValueError("a horizon needs a duration")
         return self

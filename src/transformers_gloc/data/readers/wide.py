@@ -1,5 +1,6 @@
 """One wide table, described by a few settings. They are turned into a mapping."""
 
+import re
 from pathlib import Path
 
 from ...errors import InputError
@@ -11,6 +12,7 @@ from .mapping import read_mapping, table_files
 from .mapping.cells import Cells
 from .mapping.language import validate_mapping
 from .mapping.profiles import split_unit
+from .mapping.rows import ROW_NUMBER
 from .mapping.targets import task_name
 
 LAYOUT = "one table with a column for each variable, with --id-column and --target"
@@ -27,7 +29,8 @@ def read(source: Path, extract: Extract) -> None:
     id_column = settings.id_column or next(filter(cells.has, COLUMN_NAMES["subject_id"]), None)
     if id_column is None:
         raise InputError(
-            f"Give --id-column, the column of {source} that names the patient, so that no patient is in two splits."
+            f"Give --id-column, the column of {source} that names the patient, so that no patient is in two splits. "
+            f"If there is none, and each row is another patient, give --id-column {ROW_NUMBER}."
         )
     conditions = [cells.parse(target) for target in settings.target]
     columns = [split_unit(condition.column)[0] for condition in conditions]
@@ -42,12 +45,13 @@ def read(source: Path, extract: Extract) -> None:
         "time": settings.time_column,
         "split": settings.split_column,
         "columns": "all",
-        "ignore": settings.ignore,
+        "ignore": [name for name in settings.ignore if not re.match(r"\w+/", name)],  # The others are codes.
         "labels": labels,
     }
     mapping = validate_mapping({"tables": {cells.name: table}}, "The settings of the table are wrong:")
     [rows] = read_mapping(mapping, {cells.name: list(cells.paths)}, extract)
-    db.run(f"INSERT INTO source_rows SELECT subject, known_at FROM {rows.view} WHERE dropped IS NULL")
+    if settings.time_column:
+        db.run(f"INSERT INTO source_rows SELECT subject, known_at FROM {rows.view} WHERE dropped IS NULL")
 
 
 def _open(db: Database, source: Path) -> Cells:
@@ -55,9 +59,14 @@ def _open(db: Database, source: Path) -> Cells:
     settings = db.settings
     expected = [settings.id_column, *settings.target, *([] if settings.id_column else COLUMN_NAMES["subject_id"])]
     files = without_copies(table_files(source)) if source.is_dir() else [source]
+    if files and all(
+        re.match(r"(part|data)[-_.]\d", file.name) for file in files
+    ):  # As Spark and DuckDB write a table.
+        return Cells(db, source.name, files, expected)
+    named = [settings.id_column if settings.id_column != ROW_NUMBER else None, *settings.target]
     tables = [Cells(db, table_name(file) or file.stem, [file], expected) for file in files[:100]]
     if len(tables) > 1:
-        tables = [cells for cells in tables if _has_columns(cells, [settings.id_column, *settings.target])]
+        tables = [cells for cells in tables if _has_columns(cells, named)]
     if len(tables) != 1:
         names = ", ".join(cells.paths[0].name for cells in tables)
         found = f"several tables with the named columns: {names}" if tables else "no table with the named columns"

@@ -84,6 +84,8 @@ def read_mapping(mapping: Mapping, files: dict[str, list[Path]], extract: Extrac
             target.add(extract, must_vary=not shipped)
         if not shipped:
             _record(plan, rows, extract)
+        if mapping.is_timeless:
+            db.run(f"INSERT INTO source_rows SELECT DISTINCT subject, known_at FROM {rows.view} WHERE dropped IS NULL")
         read_tables.append(rows)
     if not has_events:
         raise InputError("No table gives an event. A table needs rows, and a column that is an input.")

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from ...spelling import canonical_column
+from ...spelling import canonical_column, milestone_of, sex_of
 from .language import Column, Sex, Span
 from .profiles import Profile, profile, readable, split_unit
 from .rows import Rows
@@ -43,7 +43,7 @@ def plan_columns(rows: Rows) -> ColumnPlan:
     ]
     specs = {header: chosen.get(header, Column()) for header in (*chosen, *others) if header not in ignored}
     open_ = [header for header, spec in specs.items() if not _stated_kind(spec)]
-    id_column = [cells.header(rows.id)] if rows.id and others else []
+    id_column = [cells.header(rows.id_column)] if rows.id_column and others else []
     profiles = profile(cells, list(dict.fromkeys([*open_, *id_column])))
     allowed = set(map(canonical_column, settings.allow))
     has_labels = any(other.labels for other in rows.mapping.tables.values())
@@ -77,7 +77,8 @@ def _stated_kind(spec: Column) -> str | None:
 def _complete(header: str, spec: Column, kind: str, table_type: str | None) -> Column:
     name, unit = split_unit(spec.name or header) if kind == "number" else (spec.name or header, None)
     usual_type = {"number": "measurement", "category": "observation", "icd": "condition"}[kind]
-    filled = {"name": readable(name), "unit": spec.unit or unit, "code": spec.code or name, "kind": kind}
+    code = f"COLUMN//{name}" if milestone_of(name) or sex_of(name) else name  # `sex_male` may well be 0.
+    filled = {"name": readable(name), "unit": spec.unit or unit, "code": spec.code or code, "kind": kind}
     return spec.model_copy(update=filled | {"type": spec.type or table_type or usual_type})
 
 
@@ -119,7 +120,7 @@ def _roles(rows: Rows) -> dict[str, str]:
         "the sex": [table.sex.column if table.sex else None],
         "the time of death": [column_of(table.death)],
         "the split": [tested(table.split)],
-        "an id": [rows.id, table.patient, table.visit],
+        "an id": [rows.id_column, table.patient, table.visit],
         "the time to the event": [column_of(label.duration) for label in labels],
         "the target": [tested(label.target) for label in labels],
     }

@@ -43,6 +43,7 @@ def finish(db: Database, folder: Path) -> None:
         if len(table):
             pq.write_table(table, folder / "metadata" / f"{name}.parquet")
             manifest.setdefault("further_metadata", []).append(name)
+    manifest["row_tasks"] = [task for (task,) in db.rows("SELECT DISTINCT task FROM source_labels ORDER BY task")]
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
 
 

@@ -12,6 +12,8 @@ from .language import Mapping, Span, is_date
 
 #: Offsets count from here in a source with no dates, and a source with no times at all is known here.
 ORIGIN = datetime(2000, 1, 1, 8)
+#: As the `id` of a single table that has no such column, this makes each row a patient.
+ROW_NUMBER = "row"
 _MAX_OFFSET_HOURS = 2e6
 
 
@@ -31,6 +33,8 @@ class Rows:
         #: The mapping's `id` is a default, which a table that names a visit may lack.
         can_look_up = table.visit and not table.stay and any(t.stay and t.visit for t in mapping.tables.values())
         self.id = table.id or (None if can_look_up and not self.cells.has(mapping.id or "") else mapping.id)
+        is_numbered = self.id == ROW_NUMBER and not self.cells.has(ROW_NUMBER) and len(mapping.tables) == 1
+        self.id_column = None if is_numbered else self.id
 
     def time(self, written: str | None) -> tuple[str, str]:
         """SQL for a time that the mapping names, and for whether that is only a date."""
@@ -51,7 +55,9 @@ class Rows:
     def load(self) -> int:
         """Read the columns that have been asked of `cells`, and return the number of rows."""
         table, cells = self.table, self.cells
-        subject = f"plain_id({cells.raw(self.id, Kind.ID)})" if self.id else "stay_subject"
+        subject = "CAST(source_row AS VARCHAR)" if self.id else "stay_subject"
+        if self.id_column:
+            subject = f"plain_id({cells.raw(self.id_column, Kind.ID)})"
         patient = cells.raw(table.patient, Kind.ID) if table.patient else "CAST(NULL AS VARCHAR)"
         visit = f"plain_id({cells.raw(table.visit, Kind.ID)})" if table.visit else "CAST(NULL AS VARCHAR)"
         if table.stay and not table.visit:
@@ -66,7 +72,11 @@ class Rows:
         if table.time:
             reasons["no time"] = "time IS NULL"
         codes = [cells.raw(column, Kind.CODE) for column in table.code]
-        count = cells.load()
+        try:
+            count = cells.load()
+        except InputError as error:
+            hint = " Write an offset with its unit, as in COLUMN:days." * (Kind.TIME.value[1] in str(error))
+            raise InputError(f"{error}{hint}") from error
 
         joined = ""
         if not self.id or origin == "stay_start":

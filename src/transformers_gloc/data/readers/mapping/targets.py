@@ -86,16 +86,20 @@ class Target:
         """With `must_vary`, a target that has one class is an error, as it is in a user's label file."""
         db, condition = extract.db, self.condition
         where = f"Target {condition.column} of table {self.rows.name}"
-        classes = db.rows(f"""SELECT min({self.text}) AS class, any_value({self.value}) {self.kept}
+        classes = db.rows(f"""SELECT min({self.text}) AS class, any_value({self.value}), count(*) {self.kept}
             AND {self.text} IS NOT NULL GROUP BY lower({self.text}) ORDER BY 1 LIMIT {MAX_CLASSES + 1}""")
-        values = [value for value, _ in classes]
+        values = [value for value, *_ in classes]
         holding = f"It holds: {', '.join(values)[:300] or 'nothing'}." if len(values) <= MAX_CLASSES else ""
-        if condition.operator or all(answer is not None for _, answer in classes):
+        others = sum(rows for _, answer, rows in classes if answer is None)
+        is_stray = others == 1 and sum(rows for *_, rows in classes) > 10  # A typing error, or a row of totals.
+        if condition.operator or not others:
             if must_vary and db.value(f"SELECT count(DISTINCT {self.value}) {self.kept}") < 2:
                 raise InputError(f"{where} needs two classes, and {self.label.target} gives one or none. {holding}")
             self._add_task(extract, self.name, self.label.question or question_about(condition, self.name), self.value)
-        elif not holding or self.hours or self.label.question or len(values) == 1:
-            example = f"{condition.column}={values[0]}" if holding else f"{condition.column}>7"
+        elif not holding or is_stray or self.hours or self.label.question or len(values) == 1:
+            example = (
+                f"{condition.column}={'1' if '1' in values else values[-1]}" if holding else f"{condition.column}>7"
+            )
             found = holding or f"It has over {MAX_CLASSES} values."
             raise InputError(f"{where} is not yes or no. {found} Say what Yes is, as in '{example}'.")
         else:
