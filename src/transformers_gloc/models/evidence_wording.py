@@ -39,7 +39,11 @@ class Bullet:
 
 
 def explain(
-    measured: Effects, record: Record, threshold: float, cited: Sequence[str] | None = None, is_usual_exact: bool = True
+    measured: Effects,
+    record: Record,
+    threshold: float,
+    cited: Sequence[str | None] | None = None,
+    is_usual_exact: bool = True,
 ) -> dict[str, Any]:
     """The `reasoning` and `evidence` of an answer.
 

@@ -8,6 +8,7 @@ from scipy.special import logit
 from torch import nn
 from transformers import TrainingArguments
 
+from ..models import GlocEhrForCausalLM
 from ..models.ehr_positions import pad_positions
 from .examples.questions import QUESTIONS_TASK
 from .examples.sampling import Examples, count_steps
@@ -67,7 +68,7 @@ def train_on_labels(
 
 def train_on_text(
     workspace: Workspace,
-    model: nn.Module,
+    model: GlocEhrForCausalLM,
     settings: ModelLoop,
     examples: Examples,
     folder: Path,

@@ -60,7 +60,7 @@ class Prompts(Sequence):
     def __len__(self) -> int:
         return len(self.drawn)
 
-    def __getitem__(self, index: Any) -> dict[str, Any]:
+    def __getitem__(self, index: Any) -> Any:
         return self.row(index)
 
     def _row(self, index: int) -> dict[str, Any]:

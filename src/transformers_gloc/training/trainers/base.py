@@ -62,7 +62,8 @@ class RecordTrainer(LoopTrainer):
             task.is_calibrated = False
         output = super().train(*args, **kwargs)
         self.release_model()
-        self.given_model.eval().config.use_cache = True  # `Trainer` turns it off.
+        self.given_model.eval()
+        self.model.config.use_cache = True  # `Trainer` turns it off.
         return output
 
     def save_model(self, output_dir: str | None = None, **kwargs: Any) -> None:
