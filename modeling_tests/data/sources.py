@@ -1,6 +1,7 @@
 """Tiny hand-made sources, and short ways to look at what became of them."""
 
 import csv
+import json
 import os
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -53,6 +54,29 @@ def from_omop(tmp_path: Path, settings: Mapping[str, Any] | None = None, **table
 
 def from_table(tmp_path: Path, rows: Rows, **settings: Any) -> PreparedDataset:
     return prepared(tmp_path, write_csv(Path(mkdtemp(dir=tmp_path)) / "events.csv", rows), **settings)
+
+
+def from_fhir(tmp_path: Path, resources: Rows, **settings: Any) -> PreparedDataset:
+    file = Path(mkdtemp(dir=tmp_path)) / "export.ndjson"
+    file.write_text("".join(json.dumps(each) + "\n" for each in resources))
+    return prepared(tmp_path, file, **settings)
+
+
+def coded(code: str, system: str = "urn:local", display: str | None = None) -> dict[str, Any]:
+    return {"coding": [{"system": system, "code": code, "display": display}]}
+
+
+def resource(kind: str, patient: Any, encounter: str | None = None, **fields: Any) -> dict[str, Any]:
+    visit = {"encounter": {"reference": f"Encounter/{encounter}"}} if encounter else {}
+    return {"resourceType": kind, "subject": {"reference": f"Patient/{patient}"}, **visit, **fields}
+
+
+def write_files(folder: Path, files: Mapping[str, str]) -> Path:
+    """Files of the given text, whose lines may be indented."""
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("\n".join(line.strip() for line in text.strip().splitlines()) + "\n")
+    return folder
 
 
 def _stamp(stem: str, time: str | None) -> dict[str, Any]:

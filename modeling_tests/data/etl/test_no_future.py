@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from modeling_tests.data.sources import death, event, from_omop, from_table, row, visit
+from modeling_tests.data.sources import coded, death, event, from_fhir, from_omop, from_table, resource, row, visit
 
 ADMITTED = datetime(2021, 3, 1, 9, 30)
 CUT = ADMITTED + timedelta(hours=24)
@@ -73,6 +73,39 @@ def as_table(tmp_path, seed, future):
     return from_table(tmp_path, table)
 
 
+def as_fhir(tmp_path, seed, future):
+    def zoned(time):
+        text = time and str(time)
+        return text if not text or len(text) == 10 else text.replace(" ", "T") + "Z"
+
+    found = []
+    for patient in PATIENTS:
+        stays, rows, died = timeline(patient, seed, future)
+        found.append({"resourceType": "Patient", "id": str(patient), "gender": "male", "deceasedDateTime": zoned(died)})
+        rng = random.Random(f"{seed} {patient} {future} issued")
+        for number, start, end in stays:
+            left = {"dischargeDisposition": coded("exp" if died and number > 1 else "home")}
+            more = {"class": {"code": "IMP"}, "period": {"start": zoned(start), "end": zoned(end)}}
+            more |= {"hospitalization": left, "reasonCode": [coded(str(rng.random()))]}
+            found.append(resource("Encounter", patient, id=f"{patient}-{number}", **more))
+        for kind, time, name, number, value in rows:
+            fields = {
+                "measurement": ("Observation", {"effectiveDateTime": zoned(time), "valueQuantity": {"value": value}}),
+                "procedure": ("Procedure", {"performedDateTime": zoned(time)}),
+                "drug": ("MedicationRequest", {"authoredOn": zoned(time), "medicationCodeableConcept": coded(name)}),
+                "billed": ("Condition", {"recordedDate": zoned(time), "category": [coded("encounter-diagnosis")]}),
+                "final": ("Condition", {"recordedDate": zoned(time), "abatementString": str(rng.random())}),
+            }
+            visit_id = number and f"{patient}-{number}"
+            found.append(resource(fields[kind][0], patient, visit_id, code=coded(name), **fields[kind][1]))
+        # Taken before the cut, and reported after it.
+        late = {"effectiveDateTime": zoned(ADMITTED), "issued": zoned(moment(rng, CUT, CUT + timedelta(days=3)))}
+        found.append(resource("Observation", patient, code=coded("late"), valueInteger=rng.randrange(99), **late))
+        onset = {"onsetDateTime": zoned(ADMITTED - timedelta(days=rng.randrange(400)))}
+        found.append(resource("Condition", patient, f"{patient}-2", code=coded(str(rng.random())), **onset))
+    return from_fhir(tmp_path, found)
+
+
 def split_at_cut(dataset):
     before, after = [], []
     for _, record in dataset.records():
@@ -81,7 +114,7 @@ def split_at_cut(dataset):
     return sorted(before), sorted(after)
 
 
-@pytest.mark.parametrize("write", [as_omop, as_table])
+@pytest.mark.parametrize("write", [as_omop, as_table, as_fhir])
 @pytest.mark.parametrize("seed", [0, 1])
 def test_another_future_leaves_the_past_alone(tmp_path, write, seed):
     (before, after), (other_before, other_after) = (split_at_cut(write(tmp_path, seed, future)) for future in "ab")

@@ -19,10 +19,11 @@ def counts(dataset, task):
     [
         ("mimic-iv-demo", 271, 218, 94, 256, 49, 4506),
         ("mimic-iv-demo-meds-rebuilt", 271, 218, 94, 256, 49, 4506),
+        ("mimic-iv-demo-fhir", 271, 218, 94, 256, 49, 5051),
         ("mimic-iv-demo-omop", 245, 221, 97, 231, 46, 3833),
     ],
 )
-def test_the_three_forms_of_the_mimic_demo(tmp_path, name, stays, long_enough, long, discharges, readmissions, billed):
+def test_the_four_forms_of_the_mimic_demo(tmp_path, name, stays, long_enough, long, discharges, readmissions, billed):
     dataset = prepared(tmp_path, open_data(name), end_of_source=date(2300, 1, 1))
     assert dataset.terms == "open" and "ODbL" in dataset.origin.credit
     assert len(dataset.stays()) == stays
@@ -56,7 +57,7 @@ def test_physionet_2012(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "patients"), [("synthea27nj-omop", 28), ("claims", 58460), ("mimic-iv-demo-meds", 20)]
+    ("name", "patients"), [("synthea27nj-omop", 28), ("synthea-fhir", 8), ("claims", 58460), ("mimic-iv-demo-meds", 20)]
 )
 def test_other_sources_need_no_options(tmp_path, name, patients):
     dataset = prepared(tmp_path, open_data(name))

@@ -4,16 +4,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from modeling_tests.data.sources import at, descriptions, events, labels, prepared, spans, times
+from modeling_tests.data.sources import at, descriptions, events, labels, prepared, spans, times, write_files
 from transformers_gloc.errors import InputError
-
-
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text("\n".join(line.strip() for line in text.strip().splitlines()) + "\n")
-    return folder
-
 
 MIMIC = {
     "hosp/patients.csv": "subject_id,gender,anchor_age,anchor_year,dod\n1,F,60,2150,2150-01-05\n2,M,40,2150,2150-03-01",
@@ -51,7 +43,7 @@ MIMIC = {
 
 
 def test_mimic(tmp_path):
-    dataset = prepared(tmp_path, write(tmp_path / "mimic", MIMIC))
+    dataset = prepared(tmp_path, write_files(tmp_path / "mimic", MIMIC))
     known = times(dataset)
     assert dataset.source_format == "mimic-iv"
     assert labels(dataset, "mortality") == {1: [True], 2: [False]}
@@ -138,7 +130,7 @@ def test_ehrshot(tmp_path):
         + "1,2020-01-02T10:00:00,2,categorical\n2,2020-01-02T10:00:00,0,categorical",
         "benchmark/chexpert/labeled_patients.csv": header + "1,2020-01-02T10:00:00,8192,categorical",
     }
-    dataset = prepared(tmp_path, write(tmp_path / "ehrshot", files))
+    dataset = prepared(tmp_path, write_files(tmp_path / "ehrshot", files))
     assert labels(dataset, "guo_los") == labels(dataset, "lab_anemia") == {1: [True], 2: [False]}
     assert dataset.audit["tasks"]["chexpert"] == {"skipped": "its labels are not yes or no"}
     assert dataset.splits()["split"].to_pylist() == ["tuning", "held_out"]
@@ -160,7 +152,7 @@ def test_physionet(tmp_path):
     outcomes = "RecordID,SAPS-I,SOFA,Length_of_stay,Survival,In-hospital_death\n"
     files = {f"set-{part}/{number}.txt": record.format(number) for number, part in enumerate("aab", 1)}
     files |= {"Outcomes-a.txt": outcomes + "1,6,1,7,-1,0\n2,6,1,-1,3,1", "Outcomes-b.txt": outcomes + "3,6,1,6,-1,0"}
-    dataset = prepared(tmp_path, write(tmp_path / "challenge", files))
+    dataset = prepared(tmp_path, write_files(tmp_path / "challenge", files))
     assert labels(dataset, "mortality") == {1: [False], 2: [True], 3: [False]}
     assert labels(dataset, "long_stay") == {1: [True], 3: [False]}
     assert dataset.labels("mortality", "held_out").to_pylist()[0]["prediction_time"] == events(dataset)[-1]["time"]
@@ -177,7 +169,7 @@ def test_a_plain_table(tmp_path):
         1,2020-01-01 11:00,K,<2,mmol/L,,A
         1,2020-01-01 11:00,K2,4,mmol/L,potassium,A
         1,,SEX,female,,,A"""
-    dataset = prepared(tmp_path, write(tmp_path / "export", {"ward.csv": text}))
+    dataset = prepared(tmp_path, write_files(tmp_path / "export", {"ward.csv": text}))
     assert [(found["numeric_value"], found["text_value"]) for found in events(dataset, "K")] == [
         (pytest.approx(4.1), None),
         (2, "<2"),

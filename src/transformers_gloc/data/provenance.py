@@ -47,6 +47,9 @@ MIMIC_DEMO_OMOP = Origin(
     "open",
     f"Kallfelz et al. 2021, MIMIC-IV demo data in the OMOP Common Data Model, PhysioNet. {_ODBL}",
 )
+MIMIC_DEMO_FHIR = Origin(
+    "the MIMIC-IV demo in FHIR", "open", f"Bennett et al. 2023, MIMIC-IV on FHIR, PhysioNet, from {_DEMO} {_ODBL}"
+)
 MIMIC = Origin(
     "MIMIC", "credentialed", "Johnson et al., PhysioNet. PhysioNet's credentialed licence and data use agreement."
 )

@@ -8,7 +8,7 @@ from zoneinfo import available_timezones
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
 Format = Literal[
-    "omop", "mimic-iv", "meds", "ehrshot", "physionet2012", "physionet2019", "eicu", "mapping", "wide", "table"
+    "omop", "mimic-iv", "meds", "ehrshot", "physionet2012", "physionet2019", "eicu", "fhir", "mapping", "wide", "table"
 ]
 # A task's name becomes a file name.
 TaskName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$")]

@@ -224,7 +224,8 @@ def _write_metadata(db: Database, folder: Path, name: str, codes: pa.Table) -> N
                     AND n.time < coalesce(s.next_opens, 'infinity') AND n.time <= s."end" + INTERVAL 30 DAY
                 GROUP BY ALL
             ), courses AS (SELECT stay, text AS hospital_course FROM chosen JOIN hospital_courses h ON h.rowid = note)
-            SELECT subject_id, start, "end", hospital_course, until, died, stay, opens, birth, reversed, after_death
+            SELECT subject_id, start, "end", hospital_course, until, died, stay, opens, birth, reversed, after_death,
+                   followed_until
             FROM stays LEFT JOIN courses USING (stay) ORDER BY stay""",
     }
     for file, query in queries.items():

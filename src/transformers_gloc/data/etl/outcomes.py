@@ -10,7 +10,7 @@ Outcome = Literal["died", "survived", "open"]
 STAY_ENDING = "says how a stay ended"
 
 _DEATH = r"died?|dead|death|deceased|expired?|mortality"
-_LIFE = r"alive|surviv(?:ed|or|al)"
+_LIFE = r"alive|surviv(?:ed?|or|al)"
 _NO = r"(?:0|false)\b|(?:no|n|f)(?=$| ;)"
 _UNKNOWN = r"unknown|unk|missing|null|none|nan|na|n a|\?"
 # A word of life or death, perhaps with a negation before it, or as the name of a flag with its value after it.

@@ -16,12 +16,13 @@ from .subjects import subject_id
 
 #: Written by the simulator, with the number of rows in each table.
 SIMULATION_MARKER = "truth/simulation.json"
-# SHA-256 of the records of sets A and B, and of the sorted ids of the demo's 100 patients, as MIMIC and OMOP have them.
+# SHA-256 of the records of sets A and B, and of the sorted ids of the demo's 100 patients, in each of its forms.
 _CHALLENGE_SETS = {
     "1ea9adc395dc7a196222a446bef93dc83842b8ae0a738e77f20e168aea528d6e",
     "37dc64c717e3ff95b0dd38c1ea611df8ca69853cb2155cebf50edc55ff354191",
 }
 _DEMO_PATIENTS = "81f5d9a5c4a014a047ff7ef033818431bc7d0786cc59f9cba8fe151d209890a8"
+_FHIR_DEMO_PATIENTS = "7a2d47a12ae5ce4561d4b7e5b6e410a276a3e89cdbe3b969746e43368c8d8dae"
 _OMOP_DEMO_PATIENTS = "b56db58e53b5ac0bb0fd2a2c8f7f97501596cf5af0d3df6512a11c50f34132b1"
 
 
@@ -93,4 +94,5 @@ def _mimic_demo(source_format: str, extract: Extract) -> Origin | None:
     """)
     if patients == _DEMO_PATIENTS:
         return provenance.MIMIC_DEMO_MEDS if source_format == "meds" else provenance.MIMIC_DEMO
-    return provenance.MIMIC_DEMO_OMOP if patients == _OMOP_DEMO_PATIENTS else None
+    converted = {_OMOP_DEMO_PATIENTS: provenance.MIMIC_DEMO_OMOP, _FHIR_DEMO_PATIENTS: provenance.MIMIC_DEMO_FHIR}
+    return converted.get(patients)

@@ -173,6 +173,7 @@ def _describe_stays(extract: Extract, end_of_source: datetime) -> None:
     """Create `stays`. `opens` is the earliest moment of admission, and `start` the one at which it is surely known."""
     source_end = f"TIMESTAMP '{end_of_source}'"
     open_until = f"if(start > {source_end}, last_seen, {source_end})" if extract.dated else "last_seen"
+    last_known = source_end if extract.dated else 'greatest(last_seen, "end")'
     extract.db.run(f"""
         CREATE TABLE stays AS
         WITH merged AS (
@@ -206,10 +207,10 @@ def _describe_stays(extract: Extract, end_of_source: datetime) -> None:
             WHERE left_at IS NULL AND v.opens >= s.start + INTERVAL 30 DAY GROUP BY stay
         ), followed AS (
             -- A discharge in none of its patient's periods of observation has no follow-up.
-            SELECT stay, coalesce(max(observed_until) FILTER (observed_from <= left_at), min(left_at)) AS followed_until
+            SELECT stay, coalesce(max(observed_until) FILTER (observed_from <= left_at), min(left_at)) AS period_end
             FROM merged JOIN follow_up USING (subject_id) GROUP BY stay
         )
-        SELECT *, coalesce(death < opens, false) AS after_death,
+        SELECT *, coalesce(death < opens, false) AS after_death, least(period_end, {last_known}) AS followed_until,
                -- The last moment at which the patient is known to be alive and in hospital.
                least(death - INTERVAL 1 MICROSECOND, CASE WHEN reversed THEN start
                    ELSE coalesce("end", least(next_start - INTERVAL 1 MICROSECOND, {open_until})) END) AS until,

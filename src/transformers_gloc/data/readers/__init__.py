@@ -8,7 +8,7 @@ from ..extract import Extract
 from ..io.columns import Kind
 from ..settings import DataSettings
 from ..spelling import COLUMN_NAMES
-from . import ehrshot, eicu, mapping, meds, mimic, omop, physionet, physionet2019, table, wide
+from . import ehrshot, eicu, fhir, mapping, meds, mimic, omop, physionet, physionet2019, table, wide
 from .mapping.language import load_mapping
 from .mapping.patients import plain_split, refuse_unknown_splits
 
@@ -21,6 +21,7 @@ READERS = {
     "omop": omop,
     "mimic-iv": mimic,
     "eicu": eicu,
+    "fhir": fhir,
     "table": table,
     "wide": wide,
     "mapping": mapping,
