@@ -11,6 +11,7 @@ from .stages.direct import train_direct
 from .stages.distillation import distil_encoder
 from .stages.encoder import pretrain_encoder
 from .stages.evaluation import evaluate_run
+from .stages.forecasting import train_forecaster
 from .stages.global_alignment import align_globally
 from .stages.grpo import train_grpo
 from .stages.local_alignment import align_locally
@@ -25,6 +26,7 @@ def plan(recipe: Recipe) -> dict[str, Stage]:
     teacher_reads = "direct" if recipe.rationales.teacher == "attribution" else "vocabulary"
     return {
         "vocabulary": Stage(build_vocabulary, ("data",), ("vocabulary", "questions")),
+        "forecasting": Stage(train_forecaster, ("vocabulary",), ("seed", "forecasting")),
         "backbone": Stage(build_backbone, ("vocabulary",), ("seed", "backbone")),
         "descriptions": Stage(build_descriptions, ("backbone",), ("descriptions",)),
         "encoder": Stage(pretrain_encoder, ("descriptions",), ("encoder",)),

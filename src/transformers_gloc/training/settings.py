@@ -91,6 +91,21 @@ class Questions(Section):
         return templates
 
 
+class Forecasting(Loop):
+    """The forecaster, which learns from `moments` random times in the training records, or fewer if they are few."""
+
+    epochs: NonNegativeFloat = 0
+    batch_size: PositiveInt = 256
+    learning_rate: PositiveFloat = 6e-3
+    bf16: bool = False
+    moments: PositiveInt = 200_000
+    moments_a_patient: PositiveFloat = 30
+    #: An event is learned, and a horizon is offered, only if this many training patients show it.
+    min_patients: Annotated[int, Field(ge=5)] = 20
+    hidden_size: PositiveInt = 64
+    dropout: Share = 0.1
+
+
 class Backbone(Loop):
     """A pretrained Qwen3 or Llama by `name` or, without one, a Qwen3 and a tokenizer of these sizes trained here."""
 
@@ -327,6 +342,7 @@ class Recipe(Section):
     data: DataSettings = DataSettings()
     vocabulary: Vocabulary = Vocabulary()
     questions: Questions = Questions()
+    forecasting: Forecasting = Forecasting()
     backbone: Backbone = Backbone()
     descriptions: Descriptions = Descriptions()
     encoder: Encoder = Encoder()

@@ -1,0 +1,50 @@
+"""The probabilities of forecasts. Questions about one record share one pass of the forecaster."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from .ehr_events import Events
+from .forecast_inputs import make_forecast_inputs
+from .forecast_questions import Forecast, at_horizons
+from .forecast_targets import ForecastTargets, normal_score
+from .modeling_forecaster import EhrForecaster, crossing
+
+
+@torch.no_grad()
+def forecast_log_odds(
+    forecaster: EhrForecaster,
+    targets: ForecastTargets,
+    forecasts: Sequence[Forecast],
+    records: Sequence[Events],
+    in_hospital: Sequence[bool],
+) -> np.ndarray:
+    """`(rows,)`, for a forecast, a record and a flag in each row. Rows with the very same `Events` are one record."""
+    firsts = {id(events): row for row, events in enumerate(records)}
+    number_of = {key: number for number, key in enumerate(firsts)}
+    inputs = make_forecast_inputs(
+        *([column[row] for row in firsts.values()] for column in (records, in_hospital)), targets
+    )
+    record = np.array([number_of[id(events)] for events in records])
+    target, side, place = np.array([(each.target, each.side, each.place) for each in forecasts]).T
+    hours, is_test = np.array([each.hours for each in forecasts]), target < targets.num_tests
+
+    # Each distinct pair is computed once, so that rounding cannot put two limits or horizons out of order.
+    keys, pair_of = np.unique(target * len(firsts) + record, return_inverse=True)
+    asked, asked_of = np.divmod(keys, len(firsts))
+    pairs = np.stack([asked_of, asked, inputs.own_positions(targets, asked_of, asked)], axis=1)
+    tests = int(np.count_nonzero(asked < targets.num_tests))
+    arrays = inputs.concepts, inputs.features, inputs.record_of, inputs.stays, pairs[:tests], pairs[tests:]
+    device = forecaster.stay.weight.device
+    extremes, hazards = (out.cpu().double() for out in forecaster(*(torch.from_numpy(a).to(device) for a in arrays)))
+
+    risks = np.zeros(len(hours))
+    if tests:
+        limits = torch.from_numpy(normal_score(place[is_test]))[:, None]
+        crossed = crossing(extremes[pair_of[is_test], :, side[is_test]], limits)
+        risks[is_test] = at_horizons(crossed.numpy(), hours[is_test])
+    if tests < len(pairs):
+        happened = -np.expm1(-np.exp(hazards.numpy()).cumsum(1))
+        risks[~is_test] = at_horizons(happened[pair_of[~is_test] - tests], hours[~is_test])
+    return np.log(risks) - np.log1p(-risks)

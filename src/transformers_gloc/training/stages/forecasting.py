@@ -1,0 +1,131 @@
+"""Stage `forecasting`: the forecaster learns every test, code and outcome from what the records show next."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import TrainingArguments
+
+from ...data.aggregates import shared_quantiles
+from ...distributed import on_main
+from ...models import GlocEhrConfig, GlocEhrForCausalLM, GlocEhrProcessor
+from ...models.ehr_events import Timeline
+from ...models.forecast_targets import FORECASTS_FILE, GRID_PROBABILITIES, GRID_SIZE, ForecastTargets
+from ...models.modeling_forecaster import EhrForecaster
+from ...progress import progress
+from ..examples.sampling import count_steps, examples_a_step
+from ..forecasts.examples import ForecastExamples
+from ..forecasts.follow_up import as_times
+from ..forecasts.labelling import ExampleBuilder
+from ..forecasts.patients import Patient, read_patients
+from ..forecasts.statistics import check_calibration, fit_usual_risks, limit_horizons
+from ..forecasts.targets import find_targets
+from ..loop_trainer import LoopTrainer
+from ..runner.workspace import Workspace
+from ..trainers.forecasts import ForecasterForTraining
+from ..trainers.loop import fit, make_arguments
+
+FORECASTER_FILE = "forecaster.safetensors"
+#: The patients from whom the quantiles of values, and the rates of moments, are taken.
+SAMPLED_PATIENTS = 5000
+MAX_TUNING_PATIENTS = 2000
+
+
+def train_forecaster(workspace: Workspace, folder: Path) -> None:
+    """A source with nothing to forecast, such as a table of one row a patient, gets no forecaster."""
+    settings, seed = workspace.recipe.forecasting, workspace.recipe.seed
+    if not (settings.epochs and settings.max_steps and (made := make_examples(workspace))):
+        return
+    targets, train, tuning = made
+    forecaster = fit_forecaster(workspace, targets, train, folder, seed)
+    if tuning:
+        check_calibration(forecaster.eval(), targets, tuning)
+    on_main(targets.save)(folder)
+    on_main(save_file)(forecaster.state_dict(), folder / FORECASTER_FILE)
+
+
+def fit_forecaster(
+    workspace: Workspace, targets: ForecastTargets, train: ForecastExamples, folder: Path, seed: int
+) -> EhrForecaster:
+    settings = workspace.recipe.forecasting
+    forecaster = EhrForecaster(GlocEhrConfig(**_model_settings(workspace, targets)))
+    forecaster.init_weights()
+    forecaster.usual_hazards = torch.from_numpy(targets.usual_events).log()
+    steps, random = count_steps(settings, len(train)), np.random.default_rng(seed)
+    count = steps * examples_a_step(settings)
+    order = np.concatenate([random.permutation(len(train)) for _ in range(count // len(train) + 1)])[:count].tolist()
+    arguments = make_arguments(TrainingArguments, settings, folder / "loop", steps, seed, None)
+    fit(LoopTrainer(ForecasterForTraining(forecaster), arguments, train.collate, order), "Forecasts")
+    return forecaster
+
+
+def _model_settings(workspace: Workspace, targets: ForecastTargets) -> dict:
+    settings = workspace.recipe.forecasting
+    sizes = {"forecast_hidden_size": settings.hidden_size, "forecast_dropout": settings.dropout}
+    return targets.model_settings(workspace.vocabulary.num_concepts) | sizes
+
+
+def add_forecaster(workspace: Workspace, model: GlocEhrForCausalLM, processor: GlocEhrProcessor) -> None:
+    """Put this stage's output, if there is one, into a finished model."""
+    if (workspace.folder("forecasting") / FORECASTS_FILE).exists():
+        processor.forecasts, forecaster = load_forecaster(workspace)
+        model.config.update(_model_settings(workspace, processor.forecasts))
+        model.model.forecaster = forecaster.to(model.device)
+
+
+def load_forecaster(workspace: Workspace) -> tuple[ForecastTargets, EhrForecaster]:
+    targets = ForecastTargets.load(workspace.folder("forecasting") / FORECASTS_FILE)
+    forecaster = EhrForecaster(GlocEhrConfig(**_model_settings(workspace, targets)))
+    forecaster.load_state_dict(load_file(workspace.folder("forecasting") / FORECASTER_FILE))
+    return targets, forecaster.eval()
+
+
+@on_main
+def make_examples(workspace: Workspace) -> tuple[ForecastTargets, ForecastExamples, ForecastExamples | None] | None:
+    """The targets, and the examples of the training and the tuning patients."""
+    settings, dataset, random = workspace.recipe.forecasting, workspace.dataset, np.random.default_rng(0)
+    splits = dataset.splits().to_pandas().groupby("split")["subject_id"]
+    subjects = defaultdict(lambda: np.zeros(0, np.int64), {split: random.permutation(ids) for split, ids in splits})
+    if not (sample := list(read_patients(dataset, subjects["train"][:SAMPLED_PATIENTS]))):
+        return None
+    candidates, occurrences = find_targets(dataset, workspace.vocabulary)
+    targets = ForecastTargets(candidates, *_fit_grid(workspace, sample))
+    count = min(len(subjects["train"]), settings.moments)
+    a_patient, courses = min(settings.moments_a_patient, settings.moments / count), [each.course for each in sample]
+    builder = ExampleBuilder(
+        dataset, workspace.vocabulary, targets, occurrences, courses, a_patient, settings.min_patients
+    )
+    targets.in_stay = not builder.source.follows_patients and any(len(course.starts) for course in courses)
+
+    def examples(split: str, most: int) -> ForecastExamples | None:
+        chosen = subjects[split][:most]
+        patients = progress(read_patients(dataset, chosen), f"Labelling the future, {split}", len(chosen))
+        parts = [part for patient in patients if (part := builder(patient, random))]
+        return ForecastExamples.join(parts) if parts else None
+
+    if not (builder.num_horizons or targets.in_stay or any(each.durations for each in sample)):
+        return None
+    if not (train := examples("train", count)):
+        return None
+    limit_horizons(targets, train, settings.min_patients)
+    if not any(target.num_horizons for target in targets.targets):
+        return None
+    fit_usual_risks(targets, train)
+    return targets, train, examples("tuning", MAX_TUNING_PATIENTS)
+
+
+def _fit_grid(workspace: Workspace, sample: list[Patient]) -> tuple[np.ndarray, np.ndarray]:
+    """The concepts that have numbers, and their quantiles. One that the sample has too seldom gets a flat row."""
+    vocabulary, parts = workspace.vocabulary, []
+    for number, patient in enumerate(sample):
+        events = Timeline.of(patient.table, vocabulary).at(as_times(patient.course.times[-1])).events
+        events = events[~np.isnan(events.value)]
+        parts.append((events.concept, events.value, np.full(len(events), number)))
+    concept, value, patient_of = map(np.concatenate, zip(*parts, strict=True))
+    concepts, order = np.flatnonzero(vocabulary.is_numeric), np.argsort(concept, kind="stable")
+    grid = np.zeros((len(concepts), GRID_SIZE), np.float32)
+    for row, rows in enumerate(np.split(order, concept[order].searchsorted(concepts))[1:]):
+        grid[row] = np.nan_to_num(shared_quantiles(value[rows], patient_of[rows], GRID_PROBABILITIES))
+    return concepts, grid
