@@ -2,19 +2,22 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import PreTrainedModel
 
 from .answer_scoring import direct_log_odds
-from .ehr_events import Snapshot
-from .ehr_positions import Positions
+from .ehr_events import Events, Snapshot
+from .ehr_positions import Positions, pad_positions
 from .ehr_records import RecordError
 from .ehr_tasks import TaskSpec
 from .evidence_effects import ROWS_A_PASS, Effects, EvidenceCase, measure_effects, measure_shortlist
 from .evidence_matching import match_bullets
+from .forecast_targets import ForecastTargets
+from .forecasting import forecast_context, forecast_log_odds, is_in_hospital
 from .grounded_decoding import Chain, write_chains
+from .modeling_ehr_encoder import mean_state
 from .processing_gloc_ehr import GlocEhrProcessor
 from .record_sharing import encode_once
 
@@ -64,6 +67,46 @@ class Answerer:
                 "This checkpoint is from before stage `sft`, and has not learned to explain. "
                 "Pass explain=False, or use the `model` folder of a finished run."
             )
+        asked: dict[bool, list[Query]] = {False: [], True: []}
+        for query in queries:
+            asked[query.task.forecast is not None].append(query)
+        replies = {
+            False: iter(self._by_language_model(asked[False], explain, effects, decoding) if asked[False] else ()),
+            True: iter(self._by_forecaster(asked[True], explain, effects) if asked[True] else ()),
+        }
+        return [next(replies[query.task.forecast is not None]) for query in queries]
+
+    def _by_forecaster(self, queries: list[Query], explain: bool, effects: bool) -> list[Reply]:
+        """No chain is written, and every finding is measured."""
+        targets, forecasts = cast(ForecastTargets, self.processor.forecasts), [query.task.forecast for query in queries]
+        in_hospital = [is_in_hospital(targets, query.task, query.snapshot) for query in queries]
+
+        def score(cases: Iterable[int], records: list[Events]) -> list[float]:
+            asked, flags = zip(*((forecasts[case], in_hospital[case]) for case in cases), strict=True)
+            return forecast_log_odds(self.model.base_model.forecaster, targets, asked, records, flags).tolist()
+
+        log_odds = score(range(len(queries)), [query.snapshot.events for query in queries])
+        replies = [
+            Reply(query, value, direct_log_odds=value if effects else None)
+            for query, value in zip(queries, log_odds, strict=True)
+        ]
+        rests: dict[tuple[int, str], Events | None] = {}
+
+        def without(case: EvidenceCase, finding: str) -> Events | None:
+            """The questions about one record share its removals."""
+            if (key := (id(case.events), finding)) not in rests:
+                rests[key] = case.events_without(finding)
+            return rests[key]
+
+        if explain:
+            measured = measure_effects([self.evidence_case(reply) for reply in replies], score, without=without)
+            for reply, found in zip(replies, measured, strict=True):
+                reply.effects = found
+        return replies
+
+    def _by_language_model(
+        self, queries: list[Query], explain: bool, effects: bool, decoding: dict[str, Any]
+    ) -> list[Reply]:
         if self.model.config.answer_after_chain:
             replies = self.after_chain(queries, **decoding)
             if explain:
@@ -143,11 +186,22 @@ class Answerer:
         for reply, effects in zip(replies, measured, strict=True):
             reply.effects = effects
 
+    @torch.no_grad()
+    def embed(self, snapshots: Sequence[Snapshot]) -> torch.Tensor:
+        """`(records, width)`: the mean of the encoder's states, and then the forecaster's summary if there is one."""
+        inputs = pad_positions([self.processor.positions(each.events) for each in snapshots], self.model.device)
+        parts = [mean_state(self.model.base_model.ehr_encoder(**inputs), inputs["ehr_attention_mask"])]
+        if self.processor.forecasts:
+            parts.append(forecast_context(self.model.base_model.forecaster, self.processor.forecasts, snapshots))
+        return torch.cat(parts, dim=1).float().cpu()
+
     def evidence_case(self, reply: Reply) -> EvidenceCase:
         query, task = reply.query, reply.query.task
         about = self.processor.vocabulary.tests[task.test] if task.test else ()
+        if task.forecast and self.processor.forecasts:
+            about = self.processor.forecasts.targets[task.forecast.target].concepts
         # A checkpoint that stores no prevalence has a threshold near it.
-        usual = (task.prevalence or task.threshold) if task.platt else None
+        usual = (task.prevalence or task.threshold) if task.platt or task.forecast else None
         record = query.snapshot.events, query.positions, query.findings
         return EvidenceCase(self.processor, *record, _calibrated(reply), about, usual, query.snapshot)
 

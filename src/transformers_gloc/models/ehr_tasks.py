@@ -1,14 +1,22 @@
 """The questions that a checkpoint was trained on, and what makes their probabilities calibrated."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from .ehr_events import Snapshot
 from .ehr_vocabulary import words_of
+from .forecast_targets import Forecast
 
 #: Below this share of known events, the model has not read enough of the record to be trusted.
 MIN_KNOWN_SHARE = 0.5
+
+
+def stay_scale(hours: Any) -> np.ndarray:
+    """Hours since admission on a scale along which a patient's state changes about evenly."""
+    return np.log(np.add(hours, 12.0))
 
 
 @dataclass
@@ -25,6 +33,9 @@ class TaskSpec:
         prevalence: The share of Yes among those cases, or else in training.
         max_unknown_share: The largest share of unknown codes, among a record's distinct codes, that those cases had.
         usually_missed: The tests whose values could often not be read in those cases, so that the maps allow for it.
+        through_stay: If it was calibrated throughout the stay: some hours since admission, each with the slope and
+            intercept that correct the calibrated log-odds there. Between two of them, they are interpolated.
+        forecast: What the forecaster is asked, if it answers this question in the language model's place.
         test, direction: What a question from a template asks about, and whether it will be low (-1) or high (1).
     """
 
@@ -41,6 +52,17 @@ class TaskSpec:
     prevalence: float | None = None
     max_unknown_share: float = 0.2
     usually_missed: list[str] = field(default_factory=list)
+    through_stay: list[list[float]] | None = None
+    forecast: Forecast | None = None
+
+    def at(self, snapshot: Snapshot) -> "TaskSpec":
+        """This task with the maps that hold at the snapshot's point in the stay."""
+        if not self.through_stay or snapshot.at_discharge:
+            return self
+        hours, *lines = np.transpose(self.through_stay)
+        slope, intercept = (np.interp(stay_scale(snapshot.hours_since_admission), stay_scale(hours), y) for y in lines)
+        platt = {mode: [float(slope * a), float(slope * b + intercept)] for mode, (a, b) in self.platt.items()}
+        return replace(self, platt=platt)
 
     def probability(self, log_odds: float, mode: str) -> float:
         """The probability of Yes, from the model's log-odds in the "direct" or the "reasoning" mode."""
@@ -53,6 +75,8 @@ class TaskSpec:
 
     def is_trained_time(self, snapshot: Snapshot) -> bool:
         """Whether the snapshot lies at about the point in the stay that the task was calibrated for."""
+        if self.through_stay and snapshot.in_hospital:
+            return snapshot.hours_since_admission <= self.through_stay[-1][0]
         if snapshot.has_died or (self.anchor and snapshot.at_discharge != (self.anchor == "discharge")):
             return False
         if self.anchor == "discharge":

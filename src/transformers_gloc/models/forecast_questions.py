@@ -1,9 +1,7 @@
 """A question's exact form, resolved to one target of a checkpoint, or refused with the reason."""
 
-import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -11,8 +9,19 @@ import numpy as np
 from .ehr_questions import MAX_LISTED, OTHER_SPECIMENS
 from .ehr_records import RecordError
 from .ehr_spelling import canonical_code, canonical_unit
+from .ehr_tasks import TaskSpec
 from .ehr_vocabulary import EhrVocabulary
-from .forecast_targets import GRID_SIZE, HORIZONS, MILESTONES, OUTCOME, TEST, USUAL_STRIDE, ForecastTargets, Target
+from .forecast_targets import (
+    GRID_SIZE,
+    HORIZONS,
+    MILESTONES,
+    OUTCOME,
+    TEST,
+    USUAL_STRIDE,
+    Forecast,
+    ForecastTargets,
+    Target,
+)
 from .question_parsing import NotUnderstoodError, Question, word_horizon
 from .question_words import name_words, words_in
 
@@ -26,27 +35,8 @@ _HAPPENS = {
 }
 
 
-@dataclass(frozen=True)
-class Forecast:
-    """A question that the forecaster can answer.
-
-    Attributes:
-        question: As it was understood.
-        target: Its index among the checkpoint's targets.
-        side, place: For a test: 0 for below or 1 for above, and the limit's place in the grid, counted from that side.
-        usual: The risk among the training patients.
-    """
-
-    question: str
-    target: int
-    hours: float
-    side: int = 0
-    place: int = 0
-    usual: float = math.nan
-
-
 def at_horizons(risks: np.ndarray, hours: np.ndarray) -> np.ndarray:
-    """Each row of `(rows, horizons)` at its own `hours`. The hazard is constant between two horizons, and never negative."""
+    """Each row of `(rows, horizons)` at its own `hours`, with a constant hazard of 0 or more between two horizons."""
     hazards = -np.log1p(-np.minimum(np.maximum.accumulate(risks.astype(np.float64), axis=1), 1 - 1e-7))
     steps = np.diff(hazards, prepend=0)
     edges = np.array([0, *HORIZONS[: risks.shape[1]]])
@@ -184,6 +174,15 @@ class ForecastResolver:
                 raise RecordError(f"Give the unit of the limit, as in '{limit:g} {first.unit}': {units}.")
         shares = np.bincount(self.vocabulary.concept_of, self.vocabulary.frequencies)
         return max(fitting, key=lambda i: (targets[i].num_horizons > 0, shares[targets[i].concepts[0]]))
+
+
+def task_meant(question: Question, tasks: dict[str, TaskSpec]) -> TaskSpec | None:
+    """The task that a question with no horizon names, as "Will this patient die?" does `mortality`."""
+    words = name_words(question.event.replace("prolonged", "long"))
+    named = [name for name in tasks if name_words(name) == words]
+    if question.in_hospital:
+        named = [name for name in named if name in ("mortality", "long_stay")]
+    return tasks[named[0]] if len(named) == 1 and question.hours is None and not question.direction else None
 
 
 def _is_denied(name: tuple[str, ...], asked: tuple[str, ...]) -> bool:

@@ -48,6 +48,25 @@ class Target:
     is_calibrated: bool = False
 
 
+@dataclass(frozen=True)
+class Forecast:
+    """A question that the forecaster can answer.
+
+    Attributes:
+        question: As it was understood.
+        target: Its index among the checkpoint's targets.
+        side, place: For a test: 0 for below or 1 for above, and the limit's place in the grid, counted from that side.
+        usual: The risk among the training patients.
+    """
+
+    question: str
+    target: int
+    hours: float
+    side: int = 0
+    place: int = 0
+    usual: float = 0.5
+
+
 def normal_score(place: np.ndarray | torch.Tensor) -> np.ndarray:
     """The normal score of a place in the grid. Place `n` is just below quantile `n`."""
     return (place - GRID_SIZE / 2) * GRID_STEP  # type: ignore[return-value]
@@ -58,16 +77,20 @@ class ForecastTargets:
     """The targets of a checkpoint's forecaster, tests first.
 
     Attributes:
+        num_concepts: Of the vocabulary that it was trained with.
         grid_concepts, grid: The concepts that have numbers, and `(those concepts, GRID_SIZE)` quantiles of each.
         in_stay: The source follows nobody after discharge, so every forecast is about the current stay.
-        usual_tests: `(tests, horizons, 2, places)`: the share of training cases that fell below, or rose above, a limit.
+        longest_hours: Nearly all training moments were at most this long after the latest admission.
+        usual_tests: `(tests, horizons, 2, places)`: the share of training cases that went below, or above, a limit.
         usual_events: `(events, horizons)`: their expected number of each event between one horizon and the next.
     """
 
     targets: list[Target]
+    num_concepts: int
     grid_concepts: np.ndarray
     grid: np.ndarray
     in_stay: bool = False
+    longest_hours: float = 0
     usual_tests: np.ndarray = field(default_factory=lambda: np.zeros((0, 1, 2, 1), np.float32))
     usual_events: np.ndarray = field(default_factory=lambda: np.zeros((0, 1), np.float32))
 
@@ -104,14 +127,21 @@ class ForecastTargets:
         concepts, targets = np.array(pairs, np.int64).reshape(-1, 2).T
         return concepts, targets
 
-    def model_settings(self, num_concepts: int) -> dict[str, list[int]]:
-        """The field of `GlocEhrConfig` that follows from these targets."""
-        tests, test_horizons = self.usual_tests.shape[:2]
-        return {"forecast_shape": [num_concepts, tests, test_horizons, *self.usual_events.shape]}
+    @property
+    def names(self) -> dict[str, list[str]]:
+        """The names of all that can be forecast, by kind."""
+        learned = [target for target in self.targets if target.num_horizons]
+        return {kind: sorted({t.name for t in learned if t.kind == kind}) for kind in sorted({t.kind for t in learned})}
+
+    @property
+    def shape(self) -> list[int]:
+        """`forecast_shape` of `GlocEhrConfig`."""
+        return [self.num_concepts, *self.usual_tests.shape[:2], *self.usual_events.shape]
 
     def save(self, folder: str | os.PathLike) -> None:
         arrays = {name: getattr(self, name) for name in ("grid_concepts", "grid", "usual_tests", "usual_events")}
-        fields = {"targets": [asdict(target) for target in self.targets], "in_stay": self.in_stay}
+        fields = {name: getattr(self, name) for name in ("num_concepts", "in_stay", "longest_hours")}
+        fields["targets"] = [asdict(target) for target in self.targets]
         contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
         save_file(contiguous, Path(folder) / FORECASTS_FILE, metadata={"fields": json.dumps(fields)})
 
@@ -120,7 +150,7 @@ class ForecastTargets:
         with safe_open(file, framework="numpy") as stored:
             fields, names = json.loads(stored.metadata()["fields"]), stored.keys()
             arrays = {name: stored.get_tensor(name) for name in names}
-        return cls([Target(**target) for target in fields["targets"]], in_stay=fields["in_stay"], **arrays)
+        return cls([Target(**target) for target in fields.pop("targets")], **fields, **arrays)
 
 
 def _sort_keys(concepts: np.ndarray, values: np.ndarray) -> np.ndarray:

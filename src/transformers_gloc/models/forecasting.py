@@ -5,11 +5,34 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from .ehr_events import Events
+from .ehr_events import Events, Snapshot
+from .ehr_records import RecordError
+from .ehr_tasks import TaskSpec
 from .forecast_inputs import make_forecast_inputs
-from .forecast_questions import Forecast, at_horizons
-from .forecast_targets import ForecastTargets, normal_score
+from .forecast_questions import at_horizons
+from .forecast_targets import OUTCOME, Forecast, ForecastTargets, normal_score
 from .modeling_forecaster import EhrForecaster, crossing
+
+
+def is_in_hospital(targets: ForecastTargets, task: TaskSpec, snapshot: Snapshot) -> bool:
+    """Whether the forecaster is to take the patient as in hospital. A forecast that cannot apply to them is refused."""
+    if snapshot.has_died:
+        raise RecordError("The record has the patient's death before the prediction time, so nothing follows.")
+    kind = targets.targets[task.forecast.target].kind if task.forecast else None
+    is_discharged = not snapshot.in_hospital and (snapshot.timeline.discharges <= snapshot.time).any()
+    if is_discharged and (kind == "discharge" or (targets.in_stay and kind != OUTCOME)):
+        raise RecordError("This forecast is about the current stay, and the patient has been discharged by this time.")
+    return snapshot.in_hospital or ((targets.in_stay or kind == "discharge") and not is_discharged)
+
+
+@torch.no_grad()
+def forecast_context(
+    forecaster: EhrForecaster, targets: ForecastTargets, snapshots: Sequence[Snapshot]
+) -> torch.Tensor:
+    """`(records, forecast_hidden_size)`, the summary of each record from which all its forecasts are read."""
+    inputs = make_forecast_inputs([s.events for s in snapshots], [s.in_hospital for s in snapshots], targets)
+    arrays = inputs.concepts, inputs.features, inputs.record_of, inputs.stays
+    return forecaster.encode(*(torch.from_numpy(array).to(forecaster.stay.weight.device) for array in arrays))[1]
 
 
 @torch.no_grad()

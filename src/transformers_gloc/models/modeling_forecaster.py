@@ -67,6 +67,7 @@ class EhrForecaster(nn.Module):
         self, concepts: torch.Tensor, features: torch.Tensor, record_of: torch.Tensor, stays: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The states of the positions and of the records. A concept that was added after training is left out."""
+        features, stays = features.to(self.stay.weight.dtype), stays.to(self.stay.weight.dtype)
         is_known = concepts < self.concept_in.num_embeddings
         concepts = concepts * is_known
         positions = functional.gelu(self.concept_in(self.features(features), concepts))
@@ -93,7 +94,7 @@ class EhrForecaster(nn.Module):
             `(test pairs, horizons, 2, 3, COMPONENTS)`, the parameters that `crossing` reads, and
             `(event pairs, horizons)`, the log of the cumulative hazard from the horizon before to each one.
         """
-        features, stays = features.to(self.stay.weight.dtype), stays.to(self.stay.weight.dtype)
+        features = features.to(self.stay.weight.dtype)
         positions, context = self.encode(concepts, features, record_of, stays)
         own = functional.pad(self.own(positions), (0, 0, 1, 0))
 

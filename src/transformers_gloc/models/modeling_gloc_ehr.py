@@ -28,6 +28,7 @@ from .description_backbone import KeepsDescriptionBackbone
 from .modeling_code_graph import GraphAttention
 from .modeling_ehr_encoder import EhrEncoder, EhrValueEmbedding
 from .modeling_ehr_memory import EhrMemory, EhrPointer, EhrResampler, EhrSelector, GatedCrossAttention, Selection
+from .modeling_forecaster import EhrForecaster
 from .pipeline_gloc_ehr import EhrQuestionAnsweringPipeline
 from .upload_guard import GuardedUpload
 
@@ -85,6 +86,8 @@ class GlocEhrPreTrainedModel(KeepsDescriptionBackbone, GuardedUpload, CheckedMod
             init.constant_(module.finding_text, -1)
         elif isinstance(module, GraphAttention):
             module.init_weights()
+        elif isinstance(module, EhrForecaster):
+            init.zeros_(module.usual_hazards)
         elif isinstance(module, EhrValueEmbedding):
             init.normal_(module.gates, mean=0.5, std=0.5)
         elif isinstance(module, EhrEncoder):
@@ -112,6 +115,7 @@ class GlocEhrModel(GlocEhrPreTrainedModel, Qwen3Model):
         self.resampler = EhrResampler(config)
         self.selector = EhrSelector(config)
         self.pointer = EhrPointer(config) if config.use_pointer else None
+        self.forecaster = EhrForecaster(config) if config.forecast_shape else None
         self.post_init()
 
     def encode_records(

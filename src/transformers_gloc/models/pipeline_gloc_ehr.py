@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import Pipeline
 
@@ -14,12 +15,16 @@ from .ehr_positions import Positions
 from .ehr_records import RecordError
 from .ehr_spelling import canonical_column
 from .evidence_wording import explain
+from .forecasting import is_in_hospital
 from .response_format import NO, YES
 from .upload_guard import GuardedUpload, require_open
 
-CASE_FIELDS = ("record", "task", "question", "prediction_time")
+QUESTION_FIELDS = ("task", "question", "event", "below", "above", "within")
+CASE_FIELDS = ("record", "prediction_time", *QUESTION_FIELDS)
 OPTIONS = ("explain", "effects", "grounded", "seed", "max_chain_tokens")
 BATCH_SIZE = 64
+#: Further forecasts about one record cost so little that this many join its batch.
+MAX_SHARED_FORECASTS = 1024
 #: The evidence of a bullet that the record does not support.
 UNSUPPORTED = dict.fromkeys(("finding", "probability_without", "effect", "value", "unit", "time"))
 
@@ -30,6 +35,8 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
     ```python
     ask = pipeline("ehr-question-answering", model=path, trust_remote_code=True)
     ask(record=record, task="mortality", prediction_time="2024-03-02 08:00")
+    ask(record=record, event="sodium", below=130, within="12h")
+    ask(record=record, event="death", within=["24h", "7d", "5y"])
     ask([{"record": first}, {"record": second}], task="mortality", explain=False)
     ask([{"task": "mortality"}, {"question": "Will lactate be high in the next 6 hours?"}], record=record)
     ```
@@ -53,8 +60,9 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
     def __call__(self, cases: Any = None, *, batch_size: int | None = None, **kwargs: Any) -> Any:
         """One case's answer, a list of answers for a list of cases, or a stream of them for any other iterable.
 
-        A case is a dict of `record`, `task` or `question`, and `prediction_time`. Given as keywords, these hold for
-        every case. In a list, the cases that follow one another with the same record and time share its reading.
+        A case is a dict of `record`, `prediction_time`, and a `task`, a `question`, or an `event` with `within` and
+        perhaps `below` or `above`. Given as keywords, these hold for every case. Where `within` is a list, so is that
+        case's answer. In a list, the cases that follow one another with the same record share its reading.
         """
         shared = {name: kwargs.pop(name) for name in CASE_FIELDS if name in kwargs}
         if hasattr(cases, "columns") or (
@@ -71,23 +79,39 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
         answers = self._stream(cases, shared, size, options)
         return list(answers) if isinstance(cases, (list, tuple)) else answers
 
-    def _stream(self, cases: Iterable[Any], shared: dict, size: int, options: dict) -> Iterator[dict[str, Any]]:
-        queries = self._queries(cases, shared)
-        while batch := list(islice(queries, size)):
-            yield from map(self.postprocess, self.forward(batch, **options))
+    def _stream(self, cases: Iterable[Any], shared: dict, size: int, options: dict) -> Iterator[Any]:
+        for batch in _batches(self._queries(cases, shared), size):
+            queries = [query for asked in batch for query in (asked if isinstance(asked, list) else [asked])]
+            answers = map(self.postprocess, self.forward(queries, **options))
+            yield from (list(islice(answers, len(each))) if isinstance(each, list) else next(answers) for each in batch)
 
-    def _queries(self, cases: Iterable[Any], shared: dict) -> Iterator[Query]:
+    def _queries(self, cases: Iterable[Any], shared: dict) -> Iterator[Query | list[Query]]:
         # A generator may change a record in place between two cases, so only a list's are known to be the same.
         is_list, query = isinstance(cases, (list, tuple)), None
         before: dict[str, Any] = {}
         for case in (_whole_case(case, shared) for case in cases):
-            is_same = is_list and case["record"] is before.get("record")
-            if query and is_same and str(case.get("prediction_time")) == str(before.get("prediction_time")):
-                query = self._asking(case, query.snapshot, query.positions, query.findings)
+            has_list = isinstance(case.get("within"), (list, tuple)) and len(case["within"]) > 0
+            first, *others = [case | {"within": within} for within in case["within"]] if has_list else [case]
+            if not (query and is_list and case["record"] is before.get("record")):
+                query = self.preprocess(first)
+            elif str(case.get("prediction_time")) != str(before.get("prediction_time")):
+                query = self.preprocess(first | {"record": query.snapshot.timeline})
             else:
-                query = self.preprocess(case)
-            before = case
-            yield query
+                query = self._asking(first, query.snapshot, query.positions, query.findings)
+            before, record = case, (query.snapshot, query.positions, query.findings)
+            yield [query, *(self._asking(other, *record) for other in others)] if has_list else query
+
+    def embed(self, cases: Any = None, *, batch_size: int = BATCH_SIZE, **shared: Any) -> np.ndarray:
+        """A vector for one case of `record` and `prediction_time`, or a matrix with a row for each of a list of cases.
+
+        It holds the mean of the encoder's states, which the tasks have shaped, and then the forecaster's summary of
+        the record. Vectors of different checkpoints cannot be compared.
+        """
+        whole = (_whole_case(case, shared) for case in ([{}] if cases is None else cases))
+        snapshots = (self.processor.cut(case["record"], case.get("prediction_time")) for case in whole)
+        parts = [self.answerer.embed(batch) for batch in iter(lambda: list(islice(snapshots, batch_size)), [])]
+        vectors = torch.cat(parts).numpy() if parts else np.zeros((0, 0), np.float32)
+        return vectors[0] if cases is None else vectors
 
     @property
     def answerer(self) -> Answerer:
@@ -119,7 +143,10 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
     def _asking(
         self, case: dict[str, Any], snapshot: Snapshot, positions: Positions, findings: dict[str, list[int]]
     ) -> Query:
-        task = self.processor.find_task(case.get("task"), case.get("question"))
+        task = self.processor.find_task(*map(case.get, QUESTION_FIELDS)).at(snapshot)
+        if task.forecast and self.processor.forecasts:
+            is_in_hospital(self.processor.forecasts, task, snapshot)
+            return Query(task, [], positions, findings, snapshot)
         positions = positions.asking_about(task.test, task.direction, self.processor.vocabulary)
         return Query(task, self.processor.format.prompt(task.question), positions, findings, snapshot)
 
@@ -152,6 +179,22 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
         self.model.save_pretrained(save_directory, **kwargs)
         upload = {name: kwargs[name] for name in ("push_to_hub", "repo_id", "token") if name in kwargs}
         self.processor.save_pretrained(save_directory, **upload)
+
+
+def _batches(queries: Iterable[Query | list[Query]], size: int) -> Iterator[list[Query | list[Query]]]:
+    """Batches of `size` cases, not counting further forecasts about the record before. A stream is not read ahead."""
+    batch: list[Query | list[Query]] = []
+    counted, snapshot = 0, None
+    for asked in queries:
+        query = asked[0] if isinstance(asked, list) else asked
+        counted += not (query.task.forecast and query.snapshot is snapshot)
+        snapshot = query.snapshot
+        batch.append(asked)
+        if counted >= size or len(batch) >= max(size, MAX_SHARED_FORECASTS):
+            yield batch
+            batch, counted = [], 0
+    if batch:
+        yield batch
 
 
 def _whole_case(case: Any, shared: dict[str, Any]) -> dict[str, Any]:

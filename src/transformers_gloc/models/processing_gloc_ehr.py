@@ -4,7 +4,9 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from datetime import timedelta
+from functools import cached_property
+from typing import Any, NoReturn
 
 import torch
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
@@ -17,6 +19,9 @@ from .ehr_questions import DIRECTIONS, fill_template, find_test, fit_template
 from .ehr_records import RecordError
 from .ehr_tasks import TaskSpec
 from .ehr_vocabulary import EVENT_TYPES, STATISTICS, VOCABULARY_FILE, EhrVocabulary
+from .forecast_questions import ForecastResolver, task_meant
+from .forecast_targets import FORECASTS_FILE, ForecastTargets
+from .question_parsing import NotUnderstoodError, Question, exact_question, parse_question
 from .response_format import PLACEHOLDER, ResponseFormat
 from .upload_guard import GuardedUpload
 
@@ -35,6 +40,7 @@ class GlocEhrProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
         templates: The trained wordings of a question about a test's next values, with their slots.
         horizons, template_prevalence: The hours that those questions looked ahead, and the share answered Yes.
         open_questions: Whether the backbone was pretrained, and so can read a question that it never trained on.
+        forecasts: What the model's forecaster can be asked, if it has one.
         data_terms: As in `GlocEhrConfig`. The vocabulary too is learned from patients.
     """
 
@@ -52,6 +58,7 @@ class GlocEhrProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
         template_prevalence: float = 0.5,
         open_questions: bool = True,
         data_terms: str = "unknown",
+        forecasts: ForecastTargets | None = None,
     ):
         tokenizer.add_tokens([PLACEHOLDER], special_tokens=True)
         if tokenizer.pad_token is None:
@@ -68,6 +75,7 @@ class GlocEhrProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
         self.templates, self.horizons, self.template_prevalence = list(templates), list(horizons), template_prevalence
         self.open_questions = open_questions
         self.data_terms = data_terms
+        self.forecasts = forecasts
         self.format = ResponseFormat(tokenizer, global_memory_size)
 
     def __call__(
@@ -134,29 +142,77 @@ class GlocEhrProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
             )
         return make_positions(events, self.vocabulary, self.pool_events, self.max_positions)
 
-    def find_task(self, task: str | None, question: str | None) -> TaskSpec:
-        """The trained task of that name or question or, uncalibrated, one that the model can read."""
-        if (task is None) == (question is None):
-            raise RecordError("Give either a task or a question.")
-        if spec := self._trained(task, question):
-            return spec
-        if question and question.strip() and self.open_questions:
-            return TaskSpec(question)
+    def find_task(
+        self,
+        task: str | None = None,
+        question: str | None = None,
+        event: str | None = None,
+        below: float | str | None = None,
+        above: float | str | None = None,
+        within: str | timedelta | None = None,
+    ) -> TaskSpec:
+        """What the pipeline's keywords ask: a trained task, a forecast, or an open question for a pretrained backbone.
+
+        Raises:
+            RecordError: With the reason, if the model cannot answer just that question.
+        """
+        if [task, question, event].count(None) != 2:
+            raise RecordError("Give either a task or a question, or else an event with its horizon.")
+        if not isinstance(name := next(given for given in (task, question, event) if given is not None), str):
+            raise RecordError(f"A task, a question or an event is text, and not {type(name).__name__}.")
+        if event is not None or (task is not None and within is not None):
+            return self._forecast(exact_question(name, below, above, within))
+        if (below, above, within) != (None, None, None):
+            raise RecordError("`below`, `above` and `within` go with `event`.")
+        if (spec := self._trained(task, question, templates=self.forecasts is None)) or task is not None:
+            return spec or self._refuse(f"This model was not trained on {task!r}.")
+        try:
+            parsed = parse_question(name, self._resolver.whole_names if self.forecasts else ())
+            return task_meant(parsed, self.tasks) or self._forecast(parsed)
+        except NotUnderstoodError as error:
+            if name.strip() and self.open_questions:
+                return TaskSpec(name)
+            return self._refuse(f"This model was not trained on {name[:200]!r}. {error}.")
+
+    def _refuse(self, reason: str) -> NoReturn:
         known = "".join(f"\n  {name}: {spec.question}" for name, spec in self.tasks.items())
-        if self.templates:
+        if self.forecasts:
+            known += "\nIt also forecasts a test crossing a limit, or another event, within a horizon. "
+            known += "`processor.forecasts.names` lists them."
+        elif self.templates:
             known += "".join(f"\n  {template}" for template in self.templates)
             hours, tests = (f"{horizon:g}" for horizon in self.horizons), list(self.vocabulary.tests)
             known += f"\nThe direction is {' or '.join(DIRECTIONS)}, and the horizon one of {', '.join(hours)}. "
             known += f"The test is one of {len(tests):,} in `processor.vocabulary.tests`, such as {tests[0]}."
-        raise RecordError(f"This model was not trained on {task or question!r}. Its tasks and questions are:{known}")
+        raise RecordError(f"{reason} Its tasks and questions are:{known}") from None
 
-    def _trained(self, task: str | None, question: str | None) -> TaskSpec | None:
+    @cached_property
+    def _resolver(self) -> ForecastResolver:
+        if self.forecasts is None:
+            raise NotUnderstoodError("It has no forecaster, which a new run trains where the records show what follows")
+        return ForecastResolver(self.forecasts, self.vocabulary)
+
+    def _forecast(self, question: Question) -> TaskSpec:
+        """A forecast says Yes where that is more likely than not. It trusts the records that the tasks trust."""
+        resolver, tasks = self._resolver, self.tasks.values()
+        forecast = resolver.resolve(question)
+        return TaskSpec(
+            forecast.question,
+            forecast=forecast,
+            prevalence=forecast.usual,
+            is_calibrated=resolver.targets.targets[forecast.target].is_calibrated,
+            hours_range=[0, resolver.targets.longest_hours],
+            max_unknown_share=max((task.max_unknown_share for task in tasks), default=0),
+            usually_missed=[code for task in tasks for code in task.usually_missed],
+        )
+
+    def _trained(self, task: str | None, question: str | None, templates: bool = True) -> TaskSpec | None:
         """A task, or a template filled in, worded as in training."""
         if task is not None or question is None:
             return self.tasks.get(str(task))
         if spec := next((spec for spec in self.tasks.values() if spec.is_asked_by(question)), None):
             return spec
-        if not (fit := fit_template(question, self.templates)):
+        if not (templates and (fit := fit_template(question, self.templates))):
             return None
         template, name, direction, horizon = fit
         if not (test := find_test(name, tuple(self.vocabulary.tests))) or not (
@@ -167,7 +223,7 @@ class GlocEhrProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
         platt = {mode: [1, math.log(share / (1 - share))] for mode in ("direct", "reasoning")}
         return TaskSpec(worded, threshold=share, platt=platt, test=test, direction=DIRECTIONS[direction])
 
-    def model_settings(self) -> dict[str, int]:
+    def model_settings(self) -> dict[str, Any]:
         """The fields of `GlocEhrConfig` that must agree with this processor."""
         return {
             "ehr_token_id": self.format.placeholder[0],
@@ -176,6 +232,7 @@ class GlocEhrProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
             "ehr_num_types": len(EVENT_TYPES),
             "ehr_num_statistics": len(STATISTICS) if self.pool_events else 0,
             "global_memory_size": self.global_memory_size,
+            "forecast_shape": self.forecasts and self.forecasts.shape,
         }
 
     def finding_text(self, size: int) -> torch.Tensor:
@@ -196,6 +253,7 @@ class GlocEhrProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
         return {
             **{name: getattr(self, name) for name in names},
             "tasks": {name: asdict(task) for name, task in self.tasks.items()},
+            "forecasts": self.forecasts and FORECASTS_FILE,
             "processor_class": type(self).__name__,
             "auto_map": {"AutoProcessor": "processing_gloc_ehr.GlocEhrProcessor"},
         }
@@ -204,12 +262,16 @@ class GlocEhrProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
         """The last step of `save_pretrained`, before any upload: the vocabulary is written beside the config."""
         super().to_json_file(json_file_path)
         self.vocabulary.save(os.path.dirname(json_file_path))  # noqa: PTH120
+        if self.forecasts:
+            self.forecasts.save(os.path.dirname(json_file_path))  # noqa: PTH120
 
     @classmethod
     def get_processor_dict(cls, name_or_path: str | os.PathLike, **kwargs: Any) -> tuple[dict[str, Any], dict]:
         options = {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs}
         settings, kwargs = super().get_processor_dict(name_or_path, **kwargs)
         settings["vocabulary"] = EhrVocabulary.load(cached_file(name_or_path, VOCABULARY_FILE, **options))
+        if settings.get("forecasts"):
+            settings["forecasts"] = ForecastTargets.load(cached_file(name_or_path, FORECASTS_FILE, **options))
         return settings, kwargs
 
 

@@ -39,7 +39,7 @@ def plan(recipe: Recipe) -> dict[str, Stage]:
         "rationales": Stage(write_rationales, (teacher_reads,), ("seed", "rationales")),
         "sft": Stage(train_sft, ("rationales", recipe.sft.start_from), ("sft",)),
         "grpo": Stage(train_grpo, ("sft",), ("grpo",)),
-        "calibration": Stage(calibrate_model, ("grpo",), ("calibration",), ("model", RECIPE_FILE)),
+        "calibration": Stage(calibrate_model, ("grpo", "forecasting"), ("calibration",), ("model", RECIPE_FILE)),
         "baselines": (
             Stage(train_baselines, ("encoder",), ("seed", "baselines", "warmup"))
             if recipe.baselines.needs_encoder

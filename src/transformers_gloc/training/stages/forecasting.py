@@ -64,13 +64,15 @@ def fit_forecaster(
 def _model_settings(workspace: Workspace, targets: ForecastTargets) -> dict:
     settings = workspace.recipe.forecasting
     sizes = {"forecast_hidden_size": settings.hidden_size, "forecast_dropout": settings.dropout}
-    return targets.model_settings(workspace.vocabulary.num_concepts) | sizes
+    return {"forecast_shape": targets.shape, **sizes}
 
 
 def add_forecaster(workspace: Workspace, model: GlocEhrForCausalLM, processor: GlocEhrProcessor) -> None:
     """Put this stage's output, if there is one, into a finished model."""
     if (workspace.folder("forecasting") / FORECASTS_FILE).exists():
         processor.forecasts, forecaster = load_forecaster(workspace)
+        questions = workspace.recipe.questions  # Its wordings are among those that are understood.
+        processor.templates, processor.horizons = questions.templates, questions.horizons
         model.config.update(_model_settings(workspace, processor.forecasts))
         model.model.forecaster = forecaster.to(model.device)
 
@@ -91,7 +93,7 @@ def make_examples(workspace: Workspace) -> tuple[ForecastTargets, ForecastExampl
     if not (sample := list(read_patients(dataset, subjects["train"][:SAMPLED_PATIENTS]))):
         return None
     candidates, occurrences = find_targets(dataset, workspace.vocabulary)
-    targets = ForecastTargets(candidates, *_fit_grid(workspace, sample))
+    targets = ForecastTargets(candidates, workspace.vocabulary.num_concepts, *_fit_grid(workspace, sample))
     count = min(len(subjects["train"]), settings.moments)
     a_patient, courses = min(settings.moments_a_patient, settings.moments / count), [each.course for each in sample]
     builder = ExampleBuilder(
@@ -113,6 +115,8 @@ def make_examples(workspace: Workspace) -> tuple[ForecastTargets, ForecastExampl
     if not any(target.num_horizons for target in targets.targets):
         return None
     fit_usual_risks(targets, train)
+    hours = np.expm1(4 * train.inputs.stays[:, 1])
+    targets.longest_hours = 1.25 * float(shared_quantiles(hours, train.subjects, [0.995])[0]) + 1
     return targets, train, examples("tuning", MAX_TUNING_PATIENTS)
 
 
