@@ -2,9 +2,9 @@
 
     python -m benchmarks.forecasts RUN SCRATCH [--kind tests | codes] [--split tuning]
 
-RUN is a run that has passed its stage `forecasting`. The questions are drawn by a seeded rule from the training patients.
-Labels are made here from the dataset's events, apart from the package's own. A case is a whole hour of a stay with the
-whole horizon still recorded. For a test, it was measured within the horizon, and its last value had not crossed the limit.
+RUN has passed its stage `forecasting`. The questions are drawn by a seeded rule from the training patients. Labels are
+made here from the dataset's events, apart from the package's own. A case is a whole hour of a stay with the whole
+horizon still recorded. For a test, it was measured within the horizon, and its last value had not crossed the limit.
 LightGBM reads the forecaster's own features, stops early on the tuning split, and is kept in SCRATCH for the next call.
 """
 
@@ -42,7 +42,7 @@ HOUR = pd.Timedelta(hours=1)
 
 @dataclass
 class Split:
-    """`cases` has `subject_id`, `time` and the `left` hours of recording. `features` is `(cases, concepts, features)`."""
+    """`cases` has `subject_id`, `time` and the `left` hours of recording. `features` has a row a concept."""
 
     cases: pd.DataFrame
     events: pd.DataFrame

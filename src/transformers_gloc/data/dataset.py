@@ -170,12 +170,12 @@ class PreparedDataset:
         """`subject_id, start, end, hospital_course`. `end` is null where the source gives none that can be true."""
         return self._table("metadata/stays", split, ["subject_id", "start", "end", "hospital_course"])
 
-    def stay_outcomes(self) -> pa.Table:
-        """`subject_id, start, end, died, birth, followed_until` of the stays whose times can be true."""
-        stays = self._table("metadata/stays").filter(~pc.field("reversed") & ~pc.field("after_death"))
+    def stay_outcomes(self, split: str | None = None) -> pa.Table:
+        """`subject_id, start, end, until, died, birth, followed_until` of the stays whose times can be true."""
+        stays = self._table("metadata/stays", split).filter(~pc.field("reversed") & ~pc.field("after_death"))
         if "followed_until" not in stays.column_names:  # Format 1 follows every patient to the end of the source.
             stays = stays.append_column("followed_until", pa.repeat(self.end_of_source, len(stays)))
-        return stays.select(["subject_id", "start", "end", "died", "birth", "followed_until"])
+        return stays.select(["subject_id", "start", "end", "until", "died", "birth", "followed_until"])
 
     def records(self, subject_ids: Iterable[int] | None = None) -> Iterator[tuple[int, pa.Table]]:
         """Each subject's whole record, static rows first and then by time. Subjects come by split, then by id."""

@@ -10,6 +10,7 @@ from ..data import PreparedDataset
 from ..inference.batching import answer_labels
 from ..models import EhrQuestionAnsweringPipeline
 from ..progress import say
+from .durations import duration_rows
 from .evidence.analysis import EvidenceAnalysis
 from .metrics.decisions import calibration_rows
 from .metrics.scores import POOLED, Cases, affordable_resamples, metric_row, score_predictions
@@ -71,6 +72,7 @@ class HeldOutEvaluation:
                 analysis.add_task(self.dataset, task, self.evidence_cases, self.interventions, self.chains)
         predictions = own | self.predictions
         metrics = self._score(predictions) + self.rows + analysis.rows(self.resamples)
+        metrics += duration_rows(self.ask, self.dataset, self.resamples)
         for note in limit_notes(metrics):
             say(note)
         write_predictions(folder / "predictions", predictions)

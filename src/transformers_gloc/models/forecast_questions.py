@@ -82,7 +82,7 @@ class ForecastResolver:
         target, span = self.targets.targets[index], word_horizon(question.hours)
         if not target.num_horizons:
             raise RecordError(f"Too few training patients were seen to have {target.name} for it to have been learned.")
-        if not HORIZONS[0] <= question.hours <= (longest := HORIZONS[target.num_horizons - 1]):
+        if question.hours > (longest := HORIZONS[target.num_horizons - 1]) or question.hours < HORIZONS[0]:
             raise RecordError(
                 f"The training data supports forecasts of {target.name} from 1 hour to {word_horizon(longest)} "
                 f"ahead, and not {span}."

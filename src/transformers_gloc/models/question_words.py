@@ -6,7 +6,7 @@ from functools import lru_cache
 #: Words that make a sentence a question about the future, and say nothing of the event. Any other must be in its name.
 _FILLER = """
     a about administered an any anytime are at be become becomes becoming begin being calculate can chance chances
-    concentration could developing develop develops diagnosed diagnosis do does documented end estimate expect
+    concentration could developing develop develops diagnosed diagnosis do does documented estimate expect
     expected experience experiences forecast get gets getting give given go goes going gonna happen happens have
     having he her him his how i if in initiated is it its know level levels likelihood likely may me measurement
     might need needed needing needs occur occurs odds of on our ordered patient patients performed person placed
@@ -71,6 +71,9 @@ PHRASES = {
     r"\b(?:new |hospital )*(?:admitted|admission|hospitali[sz]ed)(?: to (?:the )?hospital)": "admission",
     r"\b(?:new|hospital) admission\b": "admission",
     r"\bhospital discharge\b": "discharge",
+    r"\bends? up\b": "",
+    r"(\d[\d.]*(?: ?[^\s\d]+)?) or (?:higher|more|greater|above|over)\b(?! ?\d)": r"at least \1",
+    r"(\d[\d.]*(?: ?[^\s\d]+)?) or (?:lower|less|fewer|below|under)\b(?! ?\d)": r"at most \1",
     r"\ball[- ]cause\b|\b(?:from|of) any cause\b": "",
     r"\bany code of\b": "",
 }

@@ -1,5 +1,5 @@
 # The default: a small Qwen3 and its tokenizer, trained on the spot. It uses a GPU where there is one, and needs none.
-vocabulary: {max_positions: 256}
+vocabulary: {max_positions: 256, cases_a_stay: 0.5}
 forecasting: {epochs: 8, max_steps: 4000}
 backbone: {hidden_size: 128, num_layers: 4, num_heads: 4, vocab_size: 8192, epochs: 2, max_steps: 200, batch_size: 32, learning_rate: 3.0e-3}
 descriptions: {size: 64}
@@ -13,7 +13,7 @@ distillation:
   {epochs: 24, max_steps: 2200, batch_size: 64, learning_rate: 3.0e-3, bf16: false, event_dropout: 0.3, position_dropout: 0.03}
 interface:
   {global_memory_size: 4, resampler_num_layers: 1, resampler_num_heads: 4, local_memory_size: 16, local_text_tokens: 16, gate_init: -1,
-   use_mean_state: true, use_pointer: true, global_layers: [0, 2], local_layers: [1, 2, 3]}
+   use_mean_state: true, global_layers: [0, 2], local_layers: [1, 2, 3]}
 global_alignment:
   {train: [backbone, resampler, global_attention], epochs: 2, max_steps: 200, learning_rate: 2.0e-3, max_response_tokens: 64}
 local_alignment:

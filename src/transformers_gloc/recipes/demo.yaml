@@ -1,6 +1,6 @@
 # A few minutes on two cores, offline.
 extends: cpu
-questions: {moments: 2000}
+forecasting: {moments: 24000, max_steps: 500}
 vocabulary: {max_positions: 64}
 backbone: {hidden_size: 96, num_layers: 3, num_heads: 4, max_steps: 60}
 encoder: {max_steps: 150}

@@ -1,7 +1,8 @@
 # The paper's sizes with this project's additions. It needs a large GPU.
 extends: paper
 data: {current_stay_only: false}
-vocabulary: {pool_events: true}
+vocabulary: {pool_events: true, cases_a_stay: 0.5}
+forecasting: {epochs: 8, moments: 1000000, max_steps: 20000, hidden_size: 128}
 questions: {moments: 200000}
 descriptions: {shrinkage: 0.1}
 encoder: {keep_concept: 0.8, value_weight: 2, event_dropout: 0.4}

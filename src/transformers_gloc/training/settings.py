@@ -59,6 +59,10 @@ class Vocabulary(Section):
     min_patients: PositiveInt = 5
     #: Read a rarer or unseen diagnosis, drug or procedure as its nearest ancestor that is common enough.
     ancestors: bool = False
+    #: The built-in tasks also train on about this many cases a stay at random times, and are calibrated at any time.
+    cases_a_stay: NonNegativeFloat = 0
+    #: A task with more training cases than this trains on a seeded sample.
+    max_cases: PositiveInt = 200_000
     pool_events: bool = True
     max_positions: PositiveInt = 2048
 

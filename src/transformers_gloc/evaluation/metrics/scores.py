@@ -181,6 +181,16 @@ def score_predictions(predictions: dict[str, dict[str, pa.Table]], resamples: in
     return rows
 
 
+def weighted_intervals(
+    cases: Cases, weights: np.ndarray, resamples: int
+) -> list[tuple[float | None, float | None, float | None]]:
+    """Each of the `METRICS` with its interval, for cases that have weights of their own."""
+    patients, patient_of = np.unique(cases.subjects, return_inverse=True)
+    drawn = _patient_weights(len(patients), resamples, 0)
+    scores = _recentred(np.concatenate([cases.scores(counts[:, patient_of] * weights) for counts in drawn]))
+    return [_interval(column) for column in scores.T]
+
+
 def metric_row(
     system: str, task: str, metric: str, value: float | None, low: float | None = None, high: float | None = None
 ) -> dict[str, Any]:

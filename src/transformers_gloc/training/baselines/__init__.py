@@ -27,9 +27,9 @@ def train_baselines(workspace: Workspace, folder: Path) -> None:
 
 def training_sample_rows(workspace: Workspace) -> list[dict]:
     """Rows of metrics.json for each system and task whose training cases `baselines.training_cases` has cut."""
-    settings, store, rows = workspace.recipe.baselines, workspace.store, []
-    for task in workspace.dataset.tasks:
-        count = len(store.labelled("train", task)) + len(store.labelled("tuning", task))
+    settings, dataset, rows = workspace.recipe.baselines, workspace.dataset, []
+    for task in dataset.tasks:
+        count = len(dataset.labels(task, "train")) + len(dataset.labels(task, "tuning"))
         if count > settings.training_cases:
             for system in set(settings.systems).intersection(ON_FEATURES):
                 rows.append(metric_row(system, task, "training_cases", settings.training_cases))

@@ -23,7 +23,8 @@ def known_cases(workspace: Workspace, task: str, at_most: int | None = None) -> 
     They are a seeded sample if there are more than `at_most` or, by default, than `baselines.training_cases`.
     """
     store, at_most = workspace.store, at_most or workspace.recipe.baselines.training_cases
-    return _sample(store.labelled("train", task) + store.labelled("tuning", task), at_most)
+    cases = store.labelled("train", task) + store.labelled("tuning", task)
+    return _sample([case for case in cases if case.is_standard], at_most)
 
 
 def held_out_cases(workspace: Workspace, task: str, at_most: int | None = None) -> list[Case]:

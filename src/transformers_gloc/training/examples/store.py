@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from datetime import datetime, timedelta
 from functools import cache
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,17 +14,20 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...data import PreparedDataset
+from ...data.dataset import SPLITS
+from ...data.stay_cases import cases_through_stays
 from ...errors import InputError
-from ...models.ehr_events import Events, take_snapshot
+from ...models.ehr_events import Events, Timeline
 from ...models.ehr_records import Record
 from ...models.ehr_vocabulary import EhrVocabulary
-from ...progress import progress
-from ..settings import Questions
+from ...progress import progress, say
+from ..settings import Questions, Vocabulary
 
 EVENTS_FILE, CASES_FILE = "events.arrow", "cases.parquet"
 RECORDS_A_BATCH = 512
 MAX_MOMENTS_A_STAY = 4
 HOUR = timedelta(hours=1)
+LABEL_COLUMNS = ("subject_id", "prediction_time", "boolean_value")
 COLUMNS = [field.name for field in fields(Events)]
 
 
@@ -33,6 +36,7 @@ class Case:
     """A record at one time: with a task and its label, or a whole stay with its discharge note's hospital course.
 
     A question that labels itself has its own `question`, about the `test` of that name and a `direction`.
+    A case of a task that is not `is_standard` lies at a random time in a stay, and not at the task's own hour.
     """
 
     record: int
@@ -46,6 +50,7 @@ class Case:
     question: str | None = None
     test: str | None = None
     direction: int = 0
+    is_standard: bool = True
 
 
 class Moment(NamedTuple):
@@ -94,12 +99,12 @@ class CaseStore:
 
 
 def write_case_store(
-    folder: Path, dataset: PreparedDataset, vocabulary: EhrVocabulary, questions: Questions
+    folder: Path, dataset: PreparedDataset, vocabulary: EhrVocabulary, settings: Vocabulary, questions: Questions
 ) -> tuple[CaseStore, list[Moment]]:
     """Cut each record for its labels and, outside the held-out split, at the end of each stay and at random moments."""
     cases: list[Case] = []
     moments: list[Moment] = []
-    records = _cut_records(dataset, vocabulary, questions, cases, moments)
+    records = _cut_records(dataset, vocabulary, _labels(dataset, settings), questions, cases, moments)
     batches = map(_as_batch, iter(lambda: list(islice(records, RECORDS_A_BATCH)), []))
     if (first := next(batches, None)) is None:
         raise InputError("No case has an event of a code that enough training patients share.")
@@ -122,15 +127,34 @@ def _as_batch(records: list[Events]) -> pa.RecordBatch:
     return pa.record_batch([pa.LargeListArray.from_arrays(offsets, column) for column in values], names=COLUMNS)
 
 
+def _labels(dataset: PreparedDataset, settings: Vocabulary) -> dict[int, list[tuple[datetime, dict]]]:
+    """Each patient's labelled times, with the fields of their cases."""
+    labels, random = defaultdict(list), np.random.default_rng(0)
+    for task, split in product(dataset.tasks, SPLITS):
+        tables = {True: dataset.labels(task, split)}
+        if split == "train":
+            tables[False] = cases_through_stays(dataset, task, split, settings.cases_a_stay)
+        most = {"train": settings.max_cases, "tuning": settings.max_cases // 7}.get(split)
+        for is_standard, table in tables.items():
+            if most is not None and len(table) > most:
+                say(f"{task}: using {most:,} of {len(table):,} {split} cases. Raise vocabulary.max_cases for more.")
+                table = table.take(np.sort(random.permutation(len(table))[:most]))
+            for subject, time, label in zip(*(table[name].to_pylist() for name in LABEL_COLUMNS), strict=True):
+                labels[subject].append((time, {"task": task, "label": label, "is_standard": is_standard}))
+    return labels
+
+
 def _cut_records(
-    dataset: PreparedDataset, vocabulary: EhrVocabulary, questions: Questions, cases: list[Case], moments: list[Moment]
+    dataset: PreparedDataset,
+    vocabulary: EhrVocabulary,
+    labels: dict[int, list[tuple[datetime, dict]]],
+    questions: Questions,
+    cases: list[Case],
+    moments: list[Moment],
 ) -> Iterator[Events]:
     """Yields each cut that holds a known event, and appends what uses it to `cases` or `moments`."""
     splits = {row["subject_id"]: row["split"] for row in dataset.splits().to_pylist()}
-    labels, stays = defaultdict(list), defaultdict(list)
-    for task in dataset.tasks:
-        for row in dataset.labels(task).to_pylist():
-            labels[row["subject_id"]].append((row["prediction_time"], task, row["boolean_value"]))
+    stays = defaultdict(list)
     for split in ("train", "tuning"):
         for stay in dataset.stays(split).to_pylist():
             stays[stay["subject_id"]].append(stay)
@@ -138,16 +162,17 @@ def _cut_records(
     moments_a_stay = min(MAX_MOMENTS_A_STAY, questions.moments / max(1, sum(map(len, stays.values()))))
     for subject, table in progress(dataset.records(subjects), "Cutting records", len(subjects)):
         record, uses, earlier = Record.of(table), defaultdict(list), {}
-        for time, task, label in labels[subject]:
-            uses[time].append({"task": task, "label": label})
+        for time, use in labels.pop(subject, ()):
+            uses[time].append(use)
         for stay in stays[subject]:
             uses[end := _last_event(record, stay["end"])].append({"course": stay["hospital_course"]})
             hours = (end - stay["start"]) / HOUR - min(questions.horizons)
             for share in random.random(int(moments_a_stay + random.random()) * (hours > 0)):
                 earlier[stay["start"] + share * hours * HOUR] = end
         cut_at: dict[datetime, Case] = {}
+        timeline = Timeline.of(record, vocabulary, dataset.current_stay_only)
         for time in uses | earlier:
-            if len((cut := take_snapshot(record, time, vocabulary, dataset.current_stay_only)).events):
+            if len((cut := timeline.at(time)).events):
                 cut_at[time] = Case(count, subject, time, splits[subject], cut.hours_since_admission)
                 count += 1
                 yield cut.events

@@ -38,7 +38,7 @@ def fit_vocabulary(dataset: PreparedDataset, settings: Vocabulary, questions: Qu
         vocabulary = add_ancestors(vocabulary, dataset, settings.min_patients, folder / "scratch")
     if not vocabulary.concepts:
         raise InputError(f"No code occurs in {settings.min_patients} training patients, so there is nothing to learn.")
-    store, moments = write_case_store(folder, dataset, vocabulary, questions)
+    store, moments = write_case_store(folder, dataset, vocabulary, settings, questions)
     for task in dataset.tasks:
         if len({case.label for case in store.labelled("train", task)}) < 2:
             raise InputError(f"The training split does not have both outcomes of {task}. More patients are needed.")
