@@ -24,7 +24,7 @@ _WEIGHTS = r"config\.json|model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.i
 #: All that may leave. A Python file is one that transformers took from `models/`.
 ALLOWED = re.compile(
     rf"({BACKBONE_FOLDER}/)?({_WEIGHTS})|(generation_config|processor_config|tokenizer|tokenizer_config)\.json"
-    r"|ehr_vocabulary\.safetensors|chat_template\.jinja|\w+\.py|README\.md|LICENSE\.txt"
+    r"|ehr_(vocabulary|forecasts)\.safetensors|chat_template\.jinja|\w+\.py|README\.md|LICENSE\.txt"
 )
 _CLASSES = ("GlocEhrForCausalLM", "HBertModel", "HBertForPreTraining", "HBertForPhenotyping")
 

@@ -101,6 +101,9 @@ def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Covera
         name: task if task.site == site else replace(task, is_calibrated=False)
         for name, task in processor.tasks.items()
     }
+    if processor.forecasts and site != config.site_fingerprint:
+        for target in processor.forecasts.targets:
+            target.is_calibrated = False
     if not is_home:
         record_source(ask, dataset)
     vocabulary, codes, events, new = processor.vocabulary, _codes(dataset), Counter[str](), []

@@ -15,6 +15,7 @@ from ..models.ehr_events import Snapshot
 from ..models.ehr_tasks import TaskSpec
 from .adaptation import site_of
 from .batching import Point, answer_labels
+from .stay_calibration import calibrate_through_stay
 
 MODES = ("direct", "reasoning")
 MIN_CASES_A_CLASS = 30
@@ -68,12 +69,13 @@ def calibrate_task(
     _, turn = platt[modes[-1] if ask.model.config.answer_after_chain else "direct"]
     threshold = expit(np.clip(turn, logit(prevalence) - THRESHOLD_LEEWAY, logit(prevalence) + THRESHOLD_LEEWAY))
     spec = replace(spec, platt=platt, threshold=float(threshold), prevalence=prevalence)
-    return replace(spec, is_calibrated=True, site=site_of(dataset))
+    through_stay = calibrate_through_stay(ask, dataset, task, spec)
+    return replace(spec, is_calibrated=True, site=site_of(dataset), through_stay=through_stay)
 
 
 def _scope(processor: GlocEhrProcessor, dataset: PreparedDataset, task: str, points: list[Point]) -> TaskSpec:
     """The task as it is asked in `points`: when in the stay, and with how much of the record unread."""
-    spec, source_task = processor.tasks[task], dataset.tasks[task]
+    spec, source_task = replace(processor.tasks[task], through_stay=None), dataset.tasks[task]
     points = points[:: len(points) // MAX_SURVEYED + 1]
     cases = [
         (subject, snapshot.hours_since_admission, snapshot.at_discharge, snapshot.unknown_share, snapshot.missed_tests)

@@ -11,7 +11,7 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers.utils import CONFIG_NAME, PROCESSOR_NAME, cached_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 

@@ -145,7 +145,7 @@ class GlocEhrConfig(Qwen3Config):
 
     def to_diff_dict(self) -> dict[str, Any]:
         """What `config.json` holds. On its own, saving names one auto class and no pipeline."""
-        return {**super().to_diff_dict(), **REMOTE_CODE, "format_version": self.format_version}
+        return {**super().to_diff_dict(), **REMOTE_CODE, "format_version": max(self.format_version, FORMAT_VERSION)}
 
     def _at_paper_fractions(self, layers: tuple[int, ...]) -> list[int]:
         return sorted({layer * self.num_hidden_layers // PAPER_DEPTH for layer in layers})

@@ -99,5 +99,6 @@ class TaskSpec:
         return {"question": self.question, "calibrated": self.is_calibrated_at(snapshot), "unread": snapshot.unread}
 
     def is_asked_by(self, question: str) -> bool:
-        """Whether `question` is this one, but for letter case, spacing and punctuation that carries no meaning."""
-        return words_of(question) == words_of(self.question)
+        """Whether `question` is this one, but for letter case, spacing, punctuation and "the" for "this"."""
+        asked, own = (["the" if w == "this" else w for w in words_of(text)] for text in (question, self.question))
+        return asked == own

@@ -14,7 +14,7 @@ MAX_TIMES = 256
 
 
 def censoring_weights(hours: np.ndarray, observed: np.ndarray, horizon: float) -> np.ndarray:
-    """One over each case's Kaplan-Meier chance of being followed until its outcome at `horizon` was known, or else 0."""
+    """One over each case's Kaplan-Meier chance of being followed until its outcome at `horizon` was known, else 0."""
     # At equal times the event comes first, so it was not at risk of being censored then.
     before = np.nextafter(hours, -np.inf)
     followed = ecdf(CensoredData.right_censored(np.where(observed, before, hours), observed)).sf
