@@ -45,7 +45,7 @@ RECIPE = {
     "backbone": {"hidden_size": 32, "num_layers": 2, **STEPS, "max_steps": 30},
     "descriptions": {"size": 16},
     "encoder": {"hidden_size": 16, "value_size": 8, **STEPS},
-    "questions": {"moments": 40},
+    "questions": {"moments": 40, "never_about": ["sodium", "platelet"]},
     "forecasting": {**STEPS, "hidden_size": 8, "moments_a_patient": 6, "min_patients": 5},
     "warmup": STEPS,
     "distillation": {**STEPS, "encoders": 2},

@@ -65,7 +65,13 @@ def test_teachers_and_templates_are_disclosed_and_the_users_text_stays_text(run_
     text = "<img src=x> | *bold* _too_ [link](page) {{ 1 + 1 }} &amp;"
     tasks = {"mortality": json.loads((model / "processor_config.json").read_text())["tasks"]["mortality"]}
     tasks["mortality"]["question"] = f"{text}\n# title"
-    edit_json(model / "processor_config.json", tasks=tasks, templates=["Will {test} be {direction} in {horizon}?"])
+    edit_json(
+        model / "processor_config.json",
+        tasks=tasks,
+        templates=["Will {test} be {direction} in {horizon}?"],
+        forecasts=None,
+    )
+    edit_json(model / "config.json", forecast_shape=None)
     edit_json(model / "config.json", data_origins=[{"title": text, "terms": "open", "credit": text}])
     card = card_of(run_copy, tmp_path)
     page = Page(MarkdownIt("js-default", {"html": True}).render(card.text))

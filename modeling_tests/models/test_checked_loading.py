@@ -34,7 +34,7 @@ SHARED = [
     ("model.safetensors", drop_a_tensor, "weights lack"),
     ("model.safetensors", remove, "no file named model.safetensors"),
     ("config.json", truncate, "not a valid JSON|damaged"),
-    ("config.json", setting(format_version=2), "format version 2.*Upgrade"),
+    ("config.json", setting(format_version=99), "format version 99.*Upgrade"),
     ("config.json", setting(hidden_size=64), "another shape"),
     ("processor_config.json", remove, "processor_config.json"),
     ("processor_config.json", truncate, "not a valid JSON|damaged"),

@@ -62,7 +62,7 @@ def test_the_default_config_has_the_papers_shapes():
         ({"local_layers": [28]}, "after block 28"),
         ({"ehr_num_attention_heads": 7}, "no multiple"),
         ({"local_memory_size": 0}, "at least 1"),
-        ({"format_version": 2}, "Upgrade"),
+        ({"format_version": 99}, "Upgrade"),
     ],
 )
 def test_an_impossible_config_fails_at_construction(settings, message):

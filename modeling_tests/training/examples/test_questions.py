@@ -31,7 +31,7 @@ def test_each_label_is_what_the_source_shows_after_the_moment(tiny_run):
 
 
 def test_training_and_the_pipeline_see_the_same_input(tiny_run):
-    ask, records = load_pipeline(tiny_run.out), dict(tiny_run.dataset.records())
+    ask, records = load_pipeline(tiny_run.folder("grpo")), dict(tiny_run.dataset.records())
     for case in tiny_run.store.questions("train")[:40]:
         query = ask.preprocess(
             {"record": records[case.subject_id], "question": case.question, "prediction_time": case.prediction_time}

@@ -8,8 +8,9 @@ import torch
 from ...models.forecast_inputs import ForecastInputs, ranges
 
 _PAIR = [("moment", "i4"), ("target", "i4"), ("own", "i4")]
-#: `own` is the target's own position within the moment's, or -1. The labels are those of `follow_up.Outcome`.
-EVENT_PAIR = np.dtype([*_PAIR, ("weight", "f4"), ("hours", "f4"), ("happened", "?"), ("is_settled", "?")])
+#: `own` is the target's own position within the moment's, or -1. `hours` run to the event or the end of
+#: observation, and `followed` to where the event would no longer have been seen.
+EVENT_PAIR = np.dtype([*_PAIR, ("weight", "f4"), ("hours", "f4"), ("followed", "f4"), ("happened", "?")])
 
 
 def test_pair(num_horizons: int) -> np.dtype:
@@ -36,7 +37,7 @@ class ForecastExamples:
         ]
 
     def collate(self, moments: list[int] | np.ndarray) -> dict[str, torch.Tensor]:
-        """The arguments of `EhrForecaster`, and the labels `bounds`, `hours`, `happened` and `weight`."""
+        """The arguments of `EhrForecaster`, and the labels `bounds`, `hours`, `followed` and `weight`."""
         moments, inputs = np.asarray(moments), self.inputs
         starts, stops = inputs.offsets[moments], inputs.offsets[moments + 1]
         positions, first = ranges(starts, stops), np.cumsum(stops - starts) - (stops - starts)
@@ -49,8 +50,8 @@ class ForecastExamples:
             batch[name] = np.stack([record, pairs["target"], own], axis=1)
             if name == "tests":
                 batch["bounds"] = pairs["bounds"]
-        batch |= {name: pairs[name] for name in ("happened", "weight")}
-        batch["hours"] = np.where(pairs["is_settled"] & ~pairs["happened"], np.inf, pairs["hours"])
+        batch |= {name: pairs[name] for name in ("followed", "weight")}
+        batch["hours"] = np.where(pairs["happened"], pairs["hours"], np.inf)
         return {name: torch.from_numpy(np.ascontiguousarray(array)) for name, array in batch.items()}
 
     @classmethod

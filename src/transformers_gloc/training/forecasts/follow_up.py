@@ -112,4 +112,4 @@ def describe_source(courses: list[Course], follows_patients: bool) -> Source:
 
 def supported_horizons(hours: np.ndarray, min_patients: int) -> int:
     """How many of the `HORIZONS` at least `min_patients` were observed for, given the `hours` of each patient."""
-    return sum(np.count_nonzero(hours >= horizon) >= min_patients for horizon in HORIZONS)
+    return sum(bool(np.count_nonzero(hours >= horizon) >= min_patients) for horizon in HORIZONS)

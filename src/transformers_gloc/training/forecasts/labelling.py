@@ -1,5 +1,7 @@
 """Labels from the records themselves: a patient at random moments, and what the rest of their record shows."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 
@@ -137,6 +139,7 @@ class ExampleBuilder:
         is_drawn, share = _sampled(np.isfinite(first), random)
         moment, code = np.nonzero(is_drawn)
         positives = _event_pairs(moment, seen[code], 1 / share[moment], first[moment, code], True, False)
+        positives["followed"] = np.where(recorded.is_settled, np.inf, recorded.hours)[moment]
 
         points = random.random((len(moments), 1)) + np.arange(TARGETS_A_MOMENT)
         moment, column = np.nonzero((points < self.chance_sums[-1]) & (recorded.hours > 0)[:, None])
@@ -160,11 +163,15 @@ def _hours_ahead(times: np.ndarray, moments: np.ndarray, recorded: Outcome) -> n
     return np.where((ahead > 0) & (ahead <= recorded.hours[:, None] + 1e-4), ahead, np.inf)
 
 
-def _event_pairs(moments: np.ndarray, *columns: object) -> np.ndarray:
-    pairs = np.zeros(len(moments), EVENT_PAIR)
-    names = ("moment", "target", "weight", "hours", "happened", "is_settled")
-    for name, column in zip(names, (moments, *columns), strict=True):
-        pairs[name] = column
+def _event_pairs(moments: np.ndarray, targets: Any, weights: Any, *outcome: Any) -> np.ndarray:
+    """`outcome` has the three parts of an `Outcome`."""
+    pairs, (hours, happened, is_settled) = np.zeros(len(moments), EVENT_PAIR), outcome
+    pairs["moment"], pairs["target"], pairs["weight"] = moments, targets, weights
+    pairs["hours"], pairs["happened"], pairs["followed"] = (
+        hours,
+        happened,
+        np.where(happened | is_settled, np.inf, hours),
+    )
     return pairs
 
 

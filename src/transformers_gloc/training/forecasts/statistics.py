@@ -56,9 +56,9 @@ def fit_usual_risks(targets: ForecastTargets, examples: ForecastExamples) -> Non
     seen, at_risk = torch.zeros(2, len(targets) - count, horizons)
     for start in range(0, len(examples), CHUNK // 64):
         batch = examples.collate(np.arange(start, min(start + CHUNK // 64, len(examples))))
-        survived, happened = exposure(batch["hours"], batch["happened"], horizons)
+        observed, happened = exposure(batch["hours"], batch["followed"], horizons)
         seen.index_add_(0, batch["events"][:, 1] - count, happened * batch["weight"][:, None])
-        at_risk.index_add_(0, batch["events"][:, 1] - count, (survived + happened / 2) * batch["weight"][:, None])
+        at_risk.index_add_(0, batch["events"][:, 1] - count, observed * (1 - happened / 2) * batch["weight"][:, None])
     targets.usual_events = ((seen + 0.1) / (at_risk + 1)).numpy()
 
 
@@ -69,14 +69,14 @@ def check_calibration(forecaster: EhrForecaster, targets: ForecastTargets, tunin
     moments = random.permutation(len(tuning))[:CHECKED_MOMENTS]
     for chunk in np.array_split(moments, len(moments) // 1024 + 1):
         batch = {name: tensor.to(forecaster.stay.weight.device) for name, tensor in tuning.collate(chunk).items()}
-        bounds, hours, happened, weight = (batch.pop(name) for name in ("bounds", "hours", "happened", "weight"))
+        bounds, hours, followed, weight = (batch.pop(name) for name in ("bounds", "hours", "followed", "weight"))
         extremes, hazards = forecaster(**batch)
         limits = torch.tensor(random.integers(GRID_SIZE // 8, GRID_SIZE // 2, bounds.shape[:-1]), device=hours.device)
         risks = crossing(extremes[:, : bounds.shape[1]], normal_score(limits))
         labels = batch["tests"][:, 1, None, None], risks, bounds[..., 1] - 1 <= limits, bounds[..., 0] > 0
-        survived, seen = exposure(hours, happened, hazards.shape[1])
-        risks = -torch.expm1(-hazards.exp() * (survived + seen))
-        for columns in (labels, (batch["events"][:, 1, None], risks, seen, (survived + seen > 0) * weight[:, None])):
+        observed, seen = exposure(hours, followed, hazards.shape[1])
+        risks = -torch.expm1(-hazards.exp() * observed)
+        for columns in (labels, (batch["events"][:, 1, None], risks, seen, (observed > 0) * weight[:, None])):
             stacked = torch.stack([column.float().flatten() for column in torch.broadcast_tensors(*columns)])
             rows.append(stacked[:, stacked[3] > 0].cpu().numpy())
     target, risk, label, weights = np.concatenate(rows, axis=1)

@@ -7,13 +7,15 @@ from ...models.forecast_targets import HORIZONS, normal_score
 from ...models.modeling_forecaster import EhrForecaster, crossing
 
 
-def exposure(hours: torch.Tensor, happened: torch.Tensor, num_horizons: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """`(pairs, horizons)` twice: the share of each interval that passed with no event, and 1 where the event came."""
+def exposure(hours: torch.Tensor, followed: torch.Tensor, num_horizons: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """`(pairs, horizons)` twice: the observed share of each interval up to the event's, and whether it came in it.
+
+    `hours` run to the event, and are infinite for none. `followed` run to the end of observation.
+    """
     edges = hours.new_tensor([0, *HORIZONS[:num_horizons]])
-    passed = ((hours[:, None].clamp(min=1e-3) - edges[:-1]) / edges.diff()).clamp(min=0)
-    came = happened[:, None] & (passed > 0) & (passed <= 1 + 1e-5)
-    came &= came.cumsum(1) == 1
-    return passed.clamp(max=1) * (came.cumsum(1) == 0), came.float()
+    hours = hours[:, None].clamp(min=1e-3) * (1 - 1e-6)
+    observed = ((followed[:, None] - edges[:-1]) / edges.diff()).clamp(0, 1) * (hours > edges[:-1])
+    return observed, (hours <= edges[1:]) & (observed > 0)
 
 
 class ForecasterForTraining(nn.Module):
@@ -29,7 +31,7 @@ class ForecasterForTraining(nn.Module):
         self,
         bounds: torch.Tensor,
         hours: torch.Tensor,
-        happened: torch.Tensor,
+        followed: torch.Tensor,
         weight: torch.Tensor,
         return_loss: bool = True,
         **inputs: torch.Tensor,
@@ -43,7 +45,7 @@ class ForecasterForTraining(nn.Module):
         shares = crossing(extremes, normal_score(torch.stack([below - margin, within + margin])))
         tests = -(shares[1] - shares[0] + 1e-5).log().sum() / max(1, bounds.shape[1])
 
-        survived, came = exposure(hours, happened, hazards.shape[1])
-        expected = hazards.exp()
-        events = (expected * survived - came * (1e-7 - torch.expm1(-expected)).log()).sum(1) @ weight
+        observed, came = exposure(hours, followed, hazards.shape[1])
+        expected = hazards.exp() * observed
+        events = torch.where(came, -(1e-7 - torch.expm1(-expected)).log(), expected).sum(1) @ weight
         return {"loss": (tests + events) / len(inputs["stays"])}
