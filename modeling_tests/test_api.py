@@ -1,8 +1,10 @@
 import logging
 import os
 import random
+import runpy
 import signal
 import warnings
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -37,6 +39,19 @@ def test_train_takes_a_prepared_dataset_and_changes_nothing_process_wide(run_cop
     assert process_state() == before
     assert 0 < answer["probability"] < 1 and "beta: 0.1" in (run_copy / "recipe.yaml").read_text()
     assert {"direct", "lightgbm_counts"} < set(run.metrics.query("metric == 'auroc'")["system"])
+
+
+def test_the_example_goes_from_a_data_frame_to_an_answer(tiny_recipe, tmp_path, monkeypatch):
+    example = Path(__file__).parents[1] / "examples" / "from_data_frame.py"
+    recipe, out = tmp_path / "quick.yaml", tmp_path / "run"
+    recipe.write_text(f"{{extends: {tiny_recipe}, evaluation: {{evidence_cases: 0, chain_cases: 8}}}}")
+    monkeypatch.setattr("sys.argv", [example.name, str(out), str(recipe)])
+    made = runpy.run_path(str(example))
+    auroc = made["run"].metrics.set_index(["system", "task", "metric"])["value"]["lightgbm_summaries", "died", "auroc"]
+    assert auroc > 0.7 and made["answer"]["unread"] == [] and made["answer"]["reasoning"]
+    written = (out / "model" / "config.json").stat().st_mtime_ns
+    gloc.train(made["patients"].copy(), out)
+    assert (out / "model" / "config.json").stat().st_mtime_ns == written
 
 
 def test_wrong_keywords_and_an_unfinished_run_get_a_message(tiny_hospital, tmp_path):

@@ -18,14 +18,28 @@ def test_help_loads_no_heavy_library():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 
+def test_commands_with_no_model_never_import_torch(tiny_run, tmp_path):
+    runs = [shutil.copytree(tiny_run.out, tmp_path / name, ignore=lambda *_: ["stages"]) for name in "ab"]
+    commands = [
+        ["simulate", "--patients", 5, "--out", tmp_path / "hospital"],
+        ["prepare", tmp_path / "hospital", "--out", tmp_path / "data"],
+        ["summarize", *runs],
+        ["threshold", runs[0], "--task", "mortality", "--to", 0.2],
+    ]
+    code = "import sys; from transformers_gloc.cli import app\n"
+    code += "".join(f"app({list(map(str, command))}, standalone_mode=False)\n" for command in commands)
+    code += "assert not {'torch', 'transformers'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_a_run_holds_what_the_pipeline_answers(tiny_run):
     ask = pipeline("ehr-question-answering", model=str(tiny_run.out / "model"))
     records = dict(tiny_run.dataset.records())
-    for system in ("direct", "reasoning"):
-        rows = pq.read_table(tiny_run.out / "predictions" / system / "long_stay.parquet").to_pylist()
+    for explain in (False, True):
+        rows = pq.read_table(tiny_run.out / "predictions" / "direct" / "long_stay.parquet").to_pylist()
         assert len(rows) == len(tiny_run.dataset.labels("long_stay", "held_out"))
         cases = [{"record": records[row["subject_id"]], "prediction_time": row["prediction_time"]} for row in rows]
-        answers = ask(cases, task="long_stay", explain=system == "reasoning", batch_size=7)
+        answers = ask(cases, task="long_stay", explain=explain, batch_size=7)
         expected = [row["predicted_boolean_probability"] for row in rows]
         assert [answer["probability"] for answer in answers] == pytest.approx(expected, abs=1e-4)
         assert not any(answer["calibrated"] for answer in answers)  # It had too few tuning cases.
@@ -40,7 +54,7 @@ def test_the_demo_ends_with_a_cited_answer(tmp_path, tiny_recipe, monkeypatch):
     monkeypatch.setattr(demo, "PATIENTS", 120)
     monkeypatch.setattr(demo, "load_recipe", lambda _: load_recipe(tiny_recipe, ["evaluation.interventions=false"]))
     output = gloc("demo", "--out", tmp_path / "demo")
-    assert output.index("lightgbm_counts") < output.index("Will this patient die") < output.index("Overall the")
+    assert output.index("lightgbm_counts") < output.index("Will this patient die") < output.index("gloc serve")
 
 
 def test_predict_gives_each_bullet_its_source_rows(tiny_run, tiny_hospital, tmp_path):
@@ -84,7 +98,7 @@ def test_explain(tiny_run, tmp_path):
     subject = tiny_run.dataset.labels("mortality")["subject_id"][0]
     arguments = ["explain", tiny_run.out, tiny_run.out / "data", "--subject", subject, "--task", "mortality"]
     assert "Will this patient die" in gloc(*arguments, "--html", tmp_path / "case.html")
-    assert "<svg" in (tmp_path / "case.html").read_text()
+    assert "Risk through the stay" in (tmp_path / "case.html").read_text()
 
 
 def test_evaluate_on_its_own_data_repeats_the_run(tiny_run, tmp_path):

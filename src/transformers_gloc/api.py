@@ -65,7 +65,7 @@ def train(
 
     Args:
         source (`str`, `os.PathLike`, [`PreparedDataset`] or `pandas.DataFrame`):
-            Raw records in any format that [`prepare`] reads, or a prepared dataset.
+            Anything that [`prepare`] reads: raw records, a database, a table or a prepared dataset.
         out (`str` or `os.PathLike`):
             The run's folder: new, empty or an earlier run. It will hold patient data.
         recipe (`str` or `os.PathLike`, *optional*):
@@ -95,9 +95,8 @@ def train(
     """
     out = Path(out)
     loaded = load_recipe(recipe or recipe_of_run(out), (), merge(dict(settings or {}), {"data": data}))
-    records = source.path if isinstance(source, PreparedDataset) else source
     with isolated():
         from .training.runner.run import run_recipe
 
-        run_recipe(Path(records) if isinstance(records, str | os.PathLike) else records, out, loaded, until)
+        run_recipe(source, out, loaded, until)
     return Run(out)

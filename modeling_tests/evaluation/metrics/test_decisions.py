@@ -1,4 +1,5 @@
 import numpy as np
+import pyarrow as pa
 import pytest
 from scipy.special import expit
 from sklearn.metrics import precision_score, recall_score
@@ -53,3 +54,11 @@ def test_a_bootstrap_over_very_many_cases_is_cut_but_not_below_its_floor(monkeyp
     assert scores.affordable_resamples(predictions, 1000) == 1000
     monkeypatch.setattr(scores, "MAX_WEIGHTS", 100)
     assert [scores.affordable_resamples(predictions, wanted) for wanted in (20, 1000)] == [20, 200]
+
+
+def test_the_records_of_one_patient_are_resampled_together():
+    table = noisy_predictions(300)
+    patients = pa.table({"subject_id": np.arange(300)[::-1], "patient_id": np.arange(300)[::-1] // 10})
+    by_patient = table.set_column(0, "subject_id", pa.array(np.arange(300) // 10))
+    grouped, expected = ({"direct": {"death": each}} for each in (table, by_patient))
+    assert scores.score_predictions(grouped, 50, patients=patients) == scores.score_predictions(expected, 50)

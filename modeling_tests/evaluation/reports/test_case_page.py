@@ -34,11 +34,12 @@ def make_case(text="Culture", more_events=(), **changes):
         event(-24 * 900, "OLD"),
     ]
     evidence = [
-        {"text": "Serum lactate, very high", "events": [0, 1, 2], "probability_without": 0.2},
-        {"text": text, "events": [4]},
+        {"text": "Serum lactate, very high", "events": [0, 1, 2], "probability_without": 0.2, "effect": 1.9},
+        {"text": text, "events": [4], "probability_without": 0.8, "effect": -0.95},
         {"text": "Invented", "events": []},
     ]
-    result = {"answer": "Yes", "probability": 0.62, "threshold": 0.14, "calibrated": True, "direct_probability": 0.6}
+    result = {"answer": "Yes", "probability": 0.62, "threshold": 0.14, "calibrated": True}
+    result["unread"] = [{"code": "OLD", "unit": None, "reason": "unknown code", "count": 1}]
     return {
         "subject": "9223298823261397046",
         "question": f"Will the patient die? {text}",
@@ -50,7 +51,7 @@ def make_case(text="Culture", more_events=(), **changes):
 
 
 def printed(case):
-    console = Console(file=StringIO(), width=120)
+    console = Console(file=StringIO(), width=140)
     print_case(console, **case)
     return console.file.getvalue()
 
@@ -68,12 +69,37 @@ def show(request, tmp_path):
 def test_it_shows_the_answer_and_where_each_finding_comes_from(show):
     text = show(make_case())
     for expected in [
-        *("9223298823261397046", "62.0%", "14.0%", "20.0% (-40.0 points)", "Lactate raises the risk."),
+        *(
+            "9223298823261397046",
+            "62.0%",
+            "14.0%",
+            "20.0%",
+            "(-42.0 points)",
+            "could not use 1 of the record's events: OLD.",
+            "Lactate raises the risk.",
+        ),
         "2 events from 4.2 to 6.1; latest 6.1 mmol/L, 2024-03-02 08:00, labs row 9223298823261397047",
         "Not found in the record",
     ]:
         assert expected in text
     assert "77.7" not in text and "MEDS_DEATH" not in text and "not calibrated" not in text
+
+
+def test_effects_are_signed_bars(tmp_path):
+    assert "      |██████" in printed(make_case()) and "   ███|  " in printed(make_case())
+    bars = [attributes for tag, attributes in written(make_case(), tmp_path).elements if tag == "i"]
+    assert bars == [{"class": "raises", "style": "width: 50.0%"}, {"class": "lowers", "style": "width: 25.0%"}]
+
+
+def test_the_risk_curve_is_to_scale_and_marks_what_is_not_calibrated(tmp_path):
+    risks = [
+        (CUT - timedelta(hours=hours), {"probability": probability, "threshold": 0.1, "calibrated": hours < 20})
+        for hours, probability in [(24, 0.0), (6, 0.19), (0, 0.38)]
+    ]
+    page = written(make_case() | {"risks": risks}, tmp_path)
+    marks = [(a["cx"], a["cy"], a["class"].strip()) for _, a in page.elements if a.get("r") in ("3", "5.5")]
+    assert marks == [("0.0%", "100.0%", "hollow"), ("75.0%", "52.5%", ""), ("100.0%", "5.0%", "now")]
+    assert "40%" in page.text and "24 h" in page.text and page.is_self_contained()
 
 
 def test_a_direct_uncalibrated_answer_on_a_static_record(show):

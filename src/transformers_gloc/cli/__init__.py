@@ -3,9 +3,10 @@
 import typer
 
 from ..process_state import as_command
-from .asking import calibrate, evaluate, explain, predict
+from .asking import calibrate, evaluate, explain, predict, threshold
 from .data import draft_mapping, prepare, simulate
 from .publishing import publish
+from .serving import serve
 from .training import demo, phenotype, run, summarize
 
 app = typer.Typer(
@@ -14,7 +15,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # Its tracebacks can show local variables, and so patient data.
 )
-for command in (demo, simulate, prepare, run, predict, explain, evaluate, calibrate, phenotype, summarize, publish):
+for command in (
+    *(demo, simulate, prepare, run),
+    *(predict, explain, serve, evaluate, calibrate, threshold),
+    *(phenotype, summarize, publish),
+):
     app.command()(command)
 app.command("map")(draft_mapping)
 

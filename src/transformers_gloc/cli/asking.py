@@ -2,41 +2,57 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
+from ..errors import InputError
 from ..folders import replacing, scratch_folder
+from ..process_state import keep_freed_memory
 from .options import At, DataOverrides, Model, OutFolder, Question, Source, TaskName, console
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from ..data import PreparedDataset
+    from ..models import EhrQuestionAnsweringPipeline
+
+OutFile = Annotated[Path, Option(help="A .parquet, .csv or .jsonl file.")]
+Every = Annotated[str | None, Option(metavar="SPAN", help="Ask through each stay at this interval, such as 1h.")]
+CaseFile = Annotated[Path | None, Option(metavar="FILE", help="Ask at each subject_id and prediction_time of a table.")]
 
 
 def predict(
     model: Model,
     data: Source,
-    out: Annotated[Path, Option(help="A .parquet, .csv or .jsonl file.")],
+    out: OutFile,
     task: TaskName = None,
     question: Question = None,
     at: At = None,
+    every: Every = None,
+    cases: CaseFile = None,
     explain: Annotated[bool, Option("--explain", help="Answer with evidence and reasoning.")] = False,
     overrides: DataOverrides = None,
 ) -> None:
-    """Answer for every stay that has reached the task's prediction time, labelled or still open."""
+    """Answer for every stay that has reached the task's prediction time, or at the times that you give."""
     from ..inference.adaptation import adapt
-    from ..inference.loading import load_pipeline
+    from ..inference.batching import find_question
     from ..inference.predict import check_answer_file, points_to_ask, write_answers
 
     check_answer_file(out)
-    ask = load_pipeline(model)
-    ask.processor.find_task(task, question)
+    interval, questions = _interval(at, every, cases), [_given(task=task, question=question)]
+    ask = load_model(model)
+    for asked in questions:
+        find_question(ask, asked)
     with open_dataset(data, out.parent, overrides) as dataset:
         console.print(adapt(ask, dataset).summary())
-        points = points_to_ask(ask, dataset, task, question, at)
-        unanswered = write_answers(ask, dataset, points, out, explain, task=task, question=question)
-    console.print(f"Wrote {len(points):,} cases to {out}", markup=False)
+        points = _listed_points(dataset, interval, cases, out.parent, overrides)
+        if points is None:
+            points = points_to_ask(ask, dataset, questions[0], at and dataset.on_clock(at))
+        unanswered = write_answers(ask, dataset, points, out, questions, explain)
+    console.print(f"Wrote {len(points) * len(questions):,} cases to {out}", markup=False)
     if unanswered:
         console.print(f"{unanswered:,} of them have no event that the model knows, and so no answer.")
 
@@ -48,20 +64,20 @@ def explain(
     task: TaskName = None,
     question: Question = None,
     at: At = None,
-    html: Annotated[Path | None, Option(help="Also write the case as a page, with a timeline.")] = None,
+    html: Annotated[Path | None, Option(help="Also write the case as a page, with a risk curve and timeline.")] = None,
     overrides: DataOverrides = None,
 ) -> None:
     """Show one case with its evidence, and what removing each finding does to the probability."""
     from ..evaluation.reports.case_page import print_case, write_case_page
     from ..inference.adaptation import adapt
-    from ..inference.loading import load_pipeline
-    from ..inference.predict import explain_case
+    from ..inference.batching import find_question
+    from ..inference.explain import CaseExplainer
 
-    ask = load_pipeline(model)
-    ask.processor.find_task(task, question)
+    ask, asked = load_model(model), _given(task=task, question=question)
+    find_question(ask, asked)
     with open_dataset(data, html.parent if html else Path(), overrides) as dataset:
         console.print(adapt(ask, dataset).summary())
-        case = explain_case(ask, dataset, subject, task, question, at)
+        case = CaseExplainer(ask, dataset).explain(dataset.subject_id(subject), asked, at and dataset.on_clock(at))
     print_case(console, **case)
     if html:
         write_case_page(html, **case)
@@ -81,11 +97,10 @@ def evaluate(
     from ..evaluation.external_validation import RESULTS_MARKER, evaluate_model
     from ..evaluation.reports.terminal import print_results
     from ..inference.adaptation import adapt
-    from ..inference.loading import load_pipeline
 
     options = {"chain_cases": 0 if direct_only else chain_cases, "evidence_cases": evidence_cases, "chains": chains}
     with replacing(out, RESULTS_MARKER) as draft, open_dataset(data, draft, overrides) as dataset:
-        ask = load_pipeline(model)
+        ask = load_model(model)
         console.print((coverage := adapt(ask, dataset)).summary())
         evaluate_model(ask, dataset, coverage, draft, **options)
     print_results(console, out)
@@ -95,19 +110,41 @@ def calibrate(model: Model, data: Source, out: OutFolder, overrides: DataOverrid
     """Write a copy of the model that is calibrated on another hospital's tuning split."""
     from ..evaluation.external_validation import MODEL_MARKER, calibrate_copy
     from ..inference.adaptation import adapt
-    from ..inference.loading import load_pipeline
 
     with replacing(out, MODEL_MARKER) as draft, open_dataset(data, draft, overrides) as dataset:
-        ask = load_pipeline(model)
+        ask = load_model(model)
         console.print(adapt(ask, dataset).summary())
         calibrate_copy(ask, dataset, draft)
     for name, task in ask.processor.tasks.items():
         console.print(f"{name}: {'calibrated' if task.is_calibrated else 'not calibrated, for too few tuning cases'}")
 
 
+def threshold(
+    model: Annotated[Path, Argument(help="A run's folder, or a checkpoint's. It is changed in place.")],
+    task: Annotated[str, Option(help="A task that the model was trained on.")],
+    to: Annotated[str, Option(metavar="PROBABILITY", help="Such as 0.2 or 20%.")],
+) -> None:
+    """Set the probability from which a task is answered Yes. The report's table of thresholds helps to choose it."""
+    from ..inference.thresholds import set_threshold
+
+    try:
+        probability = float(to.removesuffix("%")) / (100 if to.endswith("%") else 1)
+    except ValueError:
+        raise InputError(f"{to!r} is no probability. Write it as 0.2 or 20%.") from None
+    before = set_threshold(model, task, probability)
+    console.print(f"The threshold of {task} is now {probability:g}. It was {before:.4g}.", markup=False)
+
+
+def load_model(model: str) -> "EhrQuestionAnsweringPipeline":
+    from ..inference.loading import load_pipeline
+
+    keep_freed_memory()
+    return load_pipeline(model)
+
+
 @contextmanager
-def open_dataset(data: Path, beside: Path, overrides: list[str] | None) -> Iterator["PreparedDataset"]:
-    """A prepared dataset as it is. A raw source is prepared beside the output, and removed afterwards."""
+def open_dataset(data: Any, beside: Path, overrides: list[str] | None) -> Iterator["PreparedDataset"]:
+    """A prepared dataset as it is. A raw source is prepared in the folder `beside`, and removed afterwards."""
     from ..data import PreparedDataset, is_prepared, prepare
     from ..distributed import on_main
     from ..training.recipe import load_data_settings
@@ -123,3 +160,37 @@ def open_dataset(data: Path, beside: Path, overrides: list[str] | None) -> Itera
             return prepare(data, scratch / "data", load_data_settings(overrides or []))
 
         yield prepared()
+
+
+def _given(**keywords: Any) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if value is not None}
+
+
+def _interval(at: datetime | None, every: str | None, cases: Path | None) -> timedelta | None:
+    """The interval of `--every`, which excludes the other ways to give times."""
+    import pandas as pd
+
+    if len(_given(at=at, every=every, cases=cases)) > 1:
+        raise InputError("Give at most one of --at, --every and --cases.")
+    if every is None:
+        return None
+    try:
+        interval = pd.Timedelta(every.lower().replace("d", "D"))
+    except ValueError:
+        interval = pd.NaT
+    if not interval >= timedelta(minutes=1):
+        raise InputError(f"--every needs a minute or more, with its unit, such as 30min, 1h or 1d, and not {every!r}.")
+    return interval.to_pytimedelta()
+
+
+def _listed_points(
+    dataset: "PreparedDataset", every: timedelta | None, cases: Path | None, beside: Path, overrides: list[str] | None
+) -> "pa.Table | None":
+    """The cases of `--every` or `--cases`, or None without either."""
+    from ..data.case_lists import cases_through_stays, read_cases
+    from ..training.recipe import load_data_settings
+
+    if cases is None:
+        return cases_through_stays(dataset, every) if every else None
+    with scratch_folder(beside) as scratch:
+        return read_cases(cases, dataset, load_data_settings(overrides or []), scratch)

@@ -1,5 +1,6 @@
 """The commands that lead from records to trained models."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,8 +14,8 @@ def demo(out: OutFolder = Path("gloc-demo")) -> None:
     """Simulate a hospital, train on it for a few minutes, and show one cited answer."""
     from ..evaluation.reports.case_page import print_case
     from ..evaluation.reports.terminal import print_results
+    from ..inference.explain import CaseExplainer
     from ..inference.loading import load_pipeline
-    from ..inference.predict import explain_case
     from ..training.runner.demo import TASK, pick_case, run_demo
 
     keep_freed_memory()
@@ -22,8 +23,10 @@ def demo(out: OutFolder = Path("gloc-demo")) -> None:
     print_results(console, out)
     case = pick_case(out)
     console.print()
-    shown = explain_case(load_pipeline(out), dataset, str(case["subject_id"]), TASK, None, case["prediction_time"])
-    print_case(console, **shown)
+    explainer = CaseExplainer(load_pipeline(out), dataset)
+    print_case(console, **explainer.explain(case["subject_id"], {"task": TASK}, case["prediction_time"]))
+    command = shlex.join(["gloc", "serve", str(out), str(out / "data")])
+    console.print(f"\nTo explore its patients in the browser: {command}", markup=False, soft_wrap=True)
 
 
 @with_data_flags

@@ -85,6 +85,7 @@ class HeldOutEvaluation:
             audit=self.dataset.audit,
             curves=curves or {},
             demographics=read_demographics(self.dataset),
+            drivers=analysis.drivers(),
         )
 
     def _answer(self, task: str, into: Predictions) -> None:
@@ -99,11 +100,11 @@ class HeldOutEvaluation:
         self.rows.append(metric_row("model", task, "threshold", spec.threshold))
 
     def _score(self, predictions: Predictions) -> Rows:
-        resamples = affordable_resamples(predictions, self.resamples)
-        rows = score_predictions(predictions, resamples)
+        resamples, patients = affordable_resamples(predictions, self.resamples), self.dataset.patients()
+        rows = score_predictions(predictions, resamples, patients=patients)
         if resamples < self.resamples:
             rows.append(metric_row("model", POOLED, "resamples", resamples))
         for system, tables in predictions.items():
             for task, table in tables.items():
-                rows += calibration_rows(system, task, Cases.from_table(table))
+                rows += calibration_rows(system, task, Cases.from_table(table).by_patient(patients))
         return rows

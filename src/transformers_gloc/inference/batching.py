@@ -5,18 +5,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import groupby, islice
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from ..data import PreparedDataset
 from ..models import EhrQuestionAnsweringPipeline, RecordError
-from ..models.ehr_records import Record
-from ..models.pipeline_gloc_ehr import Query
+from ..models.answering import Query
+from ..models.ehr_events import Timeline
+from ..models.ehr_tasks import TaskSpec
 from ..progress import progress
 
 #: A batch holds about this many numbers in one layer of a 64-token chain, whatever the model's width.
 BATCH_BUDGET = 2**21
+#: The pipeline's keywords that say what is asked: a `task`, a `question`, or an `event` with its limit and horizon.
+Question = dict[str, Any]
 
 
 @dataclass(slots=True)
@@ -39,17 +43,23 @@ def batch_size(ask: EhrQuestionAnsweringPipeline) -> int:
     return max(1, BATCH_BUDGET // (64 * ask.model.config.hidden_size))
 
 
+def find_question(ask: EhrQuestionAnsweringPipeline, question: Question) -> TaskSpec:
+    """The question as the model understands it. Raises the pipeline's own error if it does not."""
+    return ask.processor.find_task(**{"task": None, "question": None} | question)
+
+
 def ask_in_batches(
-    ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, points: pa.Table, description: str, **task: str | None
+    ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, points: pa.Table, description: str, **question: Any
 ) -> Iterator[list[Asked]]:
-    """The `points` (subject_id, prediction_time and perhaps boolean_value) for a `task=` or a `question=`."""
-    ask.processor.find_task(task.get("task"), task.get("question"))
-    return (preprocess(ask, batch, **task) for batch in read_in_batches(dataset, points, batch_size(ask), description))
+    """The `points` (subject_id, prediction_time and perhaps boolean_value), each with its query for `question`."""
+    find_question(ask, question)
+    batches = read_in_batches(dataset, points, batch_size(ask), description)
+    return (preprocess(ask, batch, **question) for batch in batches)
 
 
 def read_in_batches(dataset: PreparedDataset, points: pa.Table, size: int, description: str) -> Iterator[list[Asked]]:
     """The `points` with their records, in the dataset's order. Only one batch of them is ever in memory."""
-    points = points.sort_by("subject_id").combine_chunks()
+    points = points.sort_by([("subject_id", "ascending"), ("prediction_time", "ascending")]).combine_chunks()
     subjects = points["subject_id"].to_numpy()
 
     def cases() -> Iterator[Asked]:
@@ -62,13 +72,20 @@ def read_in_batches(dataset: PreparedDataset, points: pa.Table, size: int, descr
     return iter(lambda: list(islice(stream, size)), [])
 
 
-def preprocess(ask: EhrQuestionAnsweringPipeline, batch: list[Asked], **task: str | None) -> list[Asked]:
-    """`batch`, with each case's `query` filled in."""
+def with_timelines(ask: EhrQuestionAnsweringPipeline, batch: list[Asked]) -> Iterator[tuple[Asked, Timeline]]:
+    """Each case with its record's timeline, which is made once for all of a patient's cases in the batch."""
     for _, group in groupby(batch, lambda asked: asked.point.subject_id):
-        record = Record.of((cases := list(group))[0].record)
-        for asked in cases:
-            with suppress(RecordError):
-                asked.query = ask.preprocess({"record": record, "prediction_time": asked.point.prediction_time}, **task)
+        cases, processor = list(group), ask.processor
+        timeline = Timeline.of(cases[0].record, processor.vocabulary, processor.current_stay_only)
+        yield from ((asked, timeline) for asked in cases)
+
+
+def preprocess(ask: EhrQuestionAnsweringPipeline, batch: list[Asked], **question: Any) -> list[Asked]:
+    """`batch`, with each case's `query` filled in."""
+    for asked, timeline in with_timelines(ask, batch):
+        asked.query = None
+        with suppress(RecordError):
+            asked.query = ask.preprocess(question, record=timeline, prediction_time=asked.point.prediction_time)
     return batch
 
 

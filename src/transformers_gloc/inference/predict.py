@@ -1,24 +1,20 @@
-"""Answers for a dataset: a file of them for `gloc predict`, and one case for `gloc explain`."""
+"""`gloc predict`: a file of answers for the cases of a dataset."""
 
-import csv
-import json
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from ..data import PreparedDataset, Task
 from ..distributed import is_main, processes, shared_map
 from ..errors import InputError
-from ..folders import writing
 from ..models import EhrQuestionAnsweringPipeline
-from .batching import Asked, batch_size, preprocess, read_in_batches
+from .batching import Asked, Question, batch_size, find_question, preprocess, read_in_batches
+from .case_files import CASE_FIELDS, check_case_file, write_case_file
 
 EVENT = pa.struct(
     [
@@ -31,48 +27,40 @@ EVENT = pa.struct(
         ("source_row", pa.int64()),
     ]
 )
+BULLET = pa.struct(
+    [
+        ("text", pa.string()),
+        ("events", pa.list_(EVENT)),
+        ("finding", pa.string()),
+        ("probability_without", pa.float64()),
+        ("effect", pa.float64()),
+        ("value", pa.float64()),
+        ("unit", pa.string()),
+        ("time", pa.string()),
+    ]
+)
 ANSWER_FIELDS = [
-    ("subject_id", pa.int64()),
-    ("source_id", pa.string()),
-    ("prediction_time", pa.timestamp("us")),
     ("answer", pa.string()),
     ("predicted_boolean_probability", pa.float64()),
     ("threshold", pa.float64()),
     ("calibrated", pa.bool_()),
 ]
-EXPLANATION_FIELDS = [
-    ("reasoning", pa.string()),
-    ("evidence", pa.list_(pa.struct([("text", pa.string()), ("events", pa.list_(EVENT))]))),
-]
-FORMATS = (".parquet", ".csv", ".jsonl")
+EXPLANATION_FIELDS = [("reasoning", pa.string()), ("evidence", pa.list_(BULLET))]
 
 
 def points_to_ask(
-    ask: EhrQuestionAnsweringPipeline,
-    dataset: PreparedDataset,
-    task: str | None,
-    question: str | None,
-    at: datetime | None,
+    ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, question: Question, at: datetime | None
 ) -> pa.Table:
-    spec = ask.processor.find_task(task, question)
+    """Each stay at the time of the question's task or, with `at`, everyone who is in hospital at that time."""
+    spec = find_question(ask, question)
     name = next((name for name, known in ask.processor.tasks.items() if known is spec), None)
     if name is None and at is None:
-        raise InputError("A question that the model was not trained on has no time of its own. Give one with --at.")
+        raise InputError("This question has no time of its own. Give one with --at, --every or --cases.")
     return dataset.prediction_points(Task(name or "", spec.question, spec.anchor, spec.hours), at)  # type: ignore[arg-type]
 
 
 def check_answer_file(out: Path) -> None:
-    """Only a file of answers may be replaced."""
-    if out.suffix.lower() not in FORMATS:
-        raise InputError(f"The output's name must end in one of {', '.join(FORMATS)}.")
-    if out.exists():
-        try:
-            with out.open("rb") as file:
-                head = str(pq.read_schema(file).names if out.suffix.lower() == ".parquet" else file.read(500))
-        except (OSError, pa.ArrowInvalid):
-            head = ""
-        if (out.is_dir() or out.stat().st_size) and not all(name in head for name, _ in ANSWER_FIELDS):
-            raise InputError(f"{out} exists, and is no file of answers. Give another name.")
+    check_case_file(out, [name for name, _ in ANSWER_FIELDS], "answers")
 
 
 def write_answers(
@@ -80,105 +68,68 @@ def write_answers(
     dataset: PreparedDataset,
     points: pa.Table,
     out: Path,
+    questions: Sequence[Question],
     explain: bool,
-    **task: str | None,
 ) -> int:
-    """Stream the answers into `out`, which appears only when whole. A case with no known event has empty ones.
+    """Write one row for each of `points` and `questions`, and return how many of them have no answer."""
+    schema = pa.schema([*CASE_FIELDS, *ANSWER_FIELDS, *EXPLANATION_FIELDS * explain, ("question", pa.string())])
+    worded = [find_question(ask, question).question for question in questions]
 
-    Returns how many of those there were. Several processes take a batch each in turn, and the main one writes.
+    def answer(batch: list[Asked]) -> list[list[dict[str, Any]]]:
+        rows: list[list[dict[str, Any]]] = [[] for _ in batch]
+        for question, words in zip(questions, worded, strict=True):
+            queries = [asked.query for asked in preprocess(ask, batch, **question) if asked.query]
+            results = map(ask.postprocess, ask.forward(queries, explain=explain) if queries else [])
+            for own, asked in zip(rows, batch, strict=True):
+                own.append({"question": words} | (_row(next(results), asked.record) if asked.query else {}))
+        return rows
+
+    return write_cases(ask, dataset, points, out, schema, answer, "Answering")
+
+
+def write_cases(
+    ask: EhrQuestionAnsweringPipeline,
+    dataset: PreparedDataset,
+    points: pa.Table,
+    out: Path,
+    schema: pa.Schema,
+    rows_of: Callable[[list[Asked]], list[list[dict[str, Any]]]],
+    description: str,
+) -> int:
+    """Stream the rows that `rows_of` gives for each case of a batch into `out`, and return how many are empty.
+
+    Several processes take a batch each in turn, and the main one writes.
     """
-    schema, unanswered = pa.schema(ANSWER_FIELDS + EXPLANATION_FIELDS * explain), 0
+    empty = 0
 
-    def answer(batch: list[Asked]) -> pa.Table:
-        queries = [asked.query for asked in preprocess(ask, batch, **task) if asked.query]
-        results = map(ask.postprocess, ask.forward(queries, explain=explain) if queries else [])
+    def table_of(batch: list[Asked]) -> pa.Table:
         ids = dataset.source_ids(asked.point.subject_id for asked in batch)
-        rows = [_row(asked, id_, next(results) if asked.query else {}) for asked, id_ in zip(batch, ids, strict=True)]
+        rows = []
+        for asked, source_id, own in zip(batch, ids, rows_of(batch), strict=True):
+            case = {"subject_id": asked.point.subject_id, "prediction_time": asked.point.prediction_time}
+            rows += [row | case | {"source_id": source_id} for row in own]
         return pa.Table.from_pylist(rows, schema)
 
     def tables() -> Iterator[pa.Table]:
-        nonlocal unanswered
-        batches = read_in_batches(dataset, points, batch_size(ask), "Answering")
+        nonlocal empty
+        batches = read_in_batches(dataset, points, batch_size(ask), description)
         while one_each := list(islice(batches, processes().num_processes)):
-            for table in shared_map(lambda own: list(map(answer, own)), one_each):
-                unanswered += table["answer"].null_count
+            for table in shared_map(lambda own: list(map(table_of, own)), one_each):
+                empty += table.column(len(CASE_FIELDS)).null_count
                 yield table
 
-    if not is_main():
+    if is_main():
+        write_case_file(out, schema, tables())
+    else:
         deque(tables(), maxlen=0)
-        return unanswered
-    with writing(out) as draft:
-        write = {".parquet": _write_parquet, ".csv": _write_csv, ".jsonl": _write_jsonl}[out.suffix.lower()]
-        write(draft, schema, tables())
-    return unanswered
+    return empty
 
 
-def _row(asked: Asked, source_id: str, result: dict[str, Any]) -> dict[str, Any]:
-    return {
-        **result,
-        "subject_id": asked.point.subject_id,
-        "source_id": source_id,
-        "prediction_time": asked.point.prediction_time,
-        "predicted_boolean_probability": result.get("probability"),
-        "evidence": _with_events(result["evidence"], asked.record) if result.get("evidence") else [],
-    }
-
-
-def _with_events(evidence: list[dict[str, Any]], record: pa.Table) -> list[dict[str, Any]]:
-    rows = pa.array([row for item in evidence for row in item["events"]], pa.int64())
-    events = iter(record.select(EVENT.names).take(rows).to_pylist())
-    return [item | {"events": list(islice(events, len(item["events"])))} for item in evidence]
-
-
-def _write_parquet(path: Path, schema: pa.Schema, tables: Iterator[pa.Table]) -> None:
-    with pq.ParquetWriter(path, schema) as writer:
-        for table in tables:
-            writer.write_table(table)
-
-
-def _write_jsonl(path: Path, _: pa.Schema, tables: Iterator[pa.Table]) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        for table in tables:
-            file.writelines(json.dumps(row, default=str) + "\n" for row in table.to_pylist())
-
-
-def _write_csv(path: Path, schema: pa.Schema, tables: Iterator[pa.Table]) -> None:
-    """A bullet a line, without its events. Text that a spreadsheet would run as a formula gets a leading quote."""
-
-    def cell(value: Any) -> Any:
-        value = "\n".join(item["text"] for item in value) if isinstance(value, list) else value
-        is_formula = isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) and not value[1:].isdigit()
-        return f"'{value}" if is_formula else value
-
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(schema.names)
-        for table in tables:
-            writer.writerows(map(cell, row.values()) for row in table.to_pylist())
-
-
-def explain_case(
-    ask: EhrQuestionAnsweringPipeline,
-    dataset: PreparedDataset,
-    subject: str,
-    task: str | None,
-    question: str | None,
-    at: datetime | None,
-) -> dict[str, Any]:
-    """The keywords of `print_case` and `write_case_page`, at `at` or else in the patient's latest stay that counts."""
-    subject_id, spec = dataset.subject_id(subject), ask.processor.find_task(task, question)
-    if at is None:
-        points = points_to_ask(ask, dataset, task, question, None).filter(pc.field("subject_id") == subject_id)
-        if (at := pc.max(points["prediction_time"]).as_py()) is None:
-            raise InputError(f"No stay of patient {subject} has reached the time of this question. Give one with --at.")
-    if (record := dict(dataset.records([subject_id])).get(subject_id)) is None:
-        raise InputError(f"Patient {subject} has no events.")
-    codes = dataset.codes()
-    return {
-        "subject": subject,
-        "question": spec.question,
-        "prediction_time": at,
-        "result": ask(record=record, question=spec.question, prediction_time=at, effects=True),
-        "record": record,
-        "descriptions": dict(zip(codes["code"].to_pylist(), codes["description"].to_pylist(), strict=True)),
-    }
+def _row(result: dict[str, Any], record: pa.Table) -> dict[str, Any]:
+    """The pipeline's answer, with each cited row of the record in the place of its index."""
+    row = result | {"predicted_boolean_probability": result["probability"]}
+    if evidence := result.get("evidence"):
+        indices = pa.array([index for item in evidence for index in item["events"]], pa.int64())
+        events = iter(record.select(EVENT.names).take(indices).to_pylist())
+        row["evidence"] = [item | {"events": list(islice(events, len(item["events"])))} for item in evidence]
+    return row

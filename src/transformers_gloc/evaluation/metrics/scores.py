@@ -5,11 +5,12 @@ costs a few cumulative sums.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
 from ...errors import InputError
@@ -51,6 +52,13 @@ class Cases:
 
     def take(self, rows: np.ndarray) -> "Cases":
         return Cases(self.subjects[rows], self.times[rows], self.labels[rows], self.probabilities[rows])
+
+    def by_patient(self, patients: pa.Table | None) -> "Cases":
+        """The same cases, with each subject replaced by its `patient_id` in `patients`."""
+        if patients is None:
+            return self
+        rows = pc.index_in(pa.array(self.subjects), patients["subject_id"])
+        return replace(self, subjects=patients["patient_id"].take(rows).to_numpy())
 
     def shared_with(self, other: "Cases") -> "Cases":
         theirs = set(other._keys())
@@ -135,12 +143,16 @@ def _pairs(systems: list[str]) -> list[tuple[str, str]]:
     return [pair for pair in pairs if set(pair) <= set(systems)]
 
 
-def score_predictions(predictions: dict[str, dict[str, pa.Table]], resamples: int = 1000, seed: int = 0) -> list[dict]:
+def score_predictions(
+    predictions: dict[str, dict[str, pa.Table]], resamples: int = 1000, seed: int = 0, patients: pa.Table | None = None
+) -> list[dict]:
     """Score `predictions[system][task]`, each a table in meds-evaluation's schema.
 
     Every system and task is scored on the same resamples. A system named "a - b" is the paired difference, on the
     cases that both have. Task `macro` is the mean over a system's tasks, and its `cases` their sum. An undefined value
     is None: AUROC and AUPRC with one class, any metric with no case, and a macro mean over one of those.
+
+    Where one patient can be several subjects, `patients` has each `subject_id` with its `patient_id`.
     """
     # An entry is one set of cases, or the two sides of a difference.
     entries: dict[str, dict[str, tuple[Cases, ...]]] = {
@@ -156,11 +168,12 @@ def score_predictions(predictions: dict[str, dict[str, pa.Table]], resamples: in
         entries[f"{first} - {second}"] = {task: (a.shared_with(b), b.shared_with(a)) for task, (a, b) in sides.items()}
 
     distinct = {id(cases): cases for tasks in entries.values() for entry in tasks.values() for cases in entry}
-    patients = np.unique(np.concatenate([np.empty(0, np.int64), *(cases.subjects for cases in distinct.values())]))
-    columns = {key: np.searchsorted(patients, cases.subjects) for key, cases in distinct.items()}
+    owners = {key: cases.by_patient(patients).subjects for key, cases in distinct.items()}
+    everyone = np.unique(np.concatenate([np.empty(0, np.int64), *owners.values()]))
+    columns = {key: np.searchsorted(everyone, own) for key, own in owners.items()}
     scores: dict[int, list[np.ndarray]] = {key: [] for key in distinct}
     with progress(None, "Bootstrap", 1 + resamples, delay=2) as bar:
-        for weights in _patient_weights(len(patients), resamples, seed, max(map(len, distinct.values()), default=0)):
+        for weights in _patient_weights(len(everyone), resamples, seed, max(map(len, distinct.values()), default=0)):
             for key, cases in distinct.items():
                 scores[key].append(cases.scores(weights.take(columns[key], axis=1)))
             bar.update(len(weights))

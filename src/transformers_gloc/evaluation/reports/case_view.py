@@ -11,6 +11,10 @@ import pyarrow as pa
 from ...errors import InputError
 from .formatting import percent
 
+MAX_UNREAD_SHOWN = 5
+#: An effect fills its bar only from this many log-odds on, so that a case's largest does not look large when it is not.
+FULL_BAR = 0.5
+
 
 @dataclass
 class Event:
@@ -33,7 +37,9 @@ class Finding:
     number: int
     text: str
     events: list[Event]
-    effect: str
+    without: str  # the probability when it is removed, in words
+    effect: float | None  # in log-odds
+    bar: float = 0  # its effect as a share of the case's largest, from -1 to 1
 
     @property
     def summary(self) -> str:
@@ -50,7 +56,7 @@ class CaseView:
     cut: str
     events: list[Event]  # static ones first, then by time
     findings: list[Finding]
-    effect_note: str
+    unread: str
 
 
 def _minute(time: datetime) -> str:
@@ -65,7 +71,7 @@ def view_case(prediction_time: datetime, result: dict, record: pa.Table, descrip
     ]
     events.sort(key=lambda event: (event.time is not None, event.time or prediction_time))
 
-    findings, direct = [], result.get("direct_probability")
+    findings = []
     for number, item in enumerate(result.get("evidence", []), start=1):
         rows = set(item["events"])
         if any(not 0 <= row < len(record) for row in rows):
@@ -73,13 +79,12 @@ def view_case(prediction_time: datetime, result: dict, record: pa.Table, descrip
         cited = [event for event in events if event.index in rows]
         for event in cited:
             event.cited_by.append(number)
-        findings.append(Finding(number, item["text"], cited, _effect(item.get("probability_without"), direct)))
-
-    note = ""
-    if any(finding.effect for finding in findings):
-        note = "Without it: the direct answer's probability when that finding is removed from the record."
-        note += "" if direct is None else f" With the whole record it is {percent(direct)}."
-    return CaseView(_minute(prediction_time), events, findings, note)
+        without = _without(item.get("probability_without"), result["probability"])
+        findings.append(Finding(number, item["text"], cited, without, item.get("effect")))
+    largest = max([FULL_BAR, *(abs(finding.effect or 0) for finding in findings)])
+    for finding in findings:
+        finding.bar = (finding.effect or 0) / largest
+    return CaseView(_minute(prediction_time), events, findings, _unread(result.get("unread", [])))
 
 
 def _event(index: int, row: dict, descriptions: Mapping[str, str]) -> Event:
@@ -93,7 +98,15 @@ def _event(index: int, row: dict, descriptions: Mapping[str, str]) -> Event:
     return Event(index, row["time"], row["code"], name, number, value_text, source_text)
 
 
-def _effect(without: float | None, direct: float | None) -> str:
-    if without is None:
+def _without(without: float | None, probability: float) -> str:
+    return "" if without is None else f"{percent(without)} ({100 * (without - probability):+z.1f} points)"
+
+
+def _unread(unread: list[dict]) -> str:
+    """A sentence on the events that the model could not use, with the commonest of their codes."""
+    if not unread:
         return ""
-    return percent(without) + ("" if direct is None else f" ({100 * (without - direct):+z.1f} points)")
+    commonest = sorted(unread, key=lambda item: -item["count"])[:MAX_UNREAD_SHOWN]
+    named = ", ".join(" in ".join(filter(None, [item["code"], item.get("unit")])) for item in commonest)
+    more = f" and {len(unread) - len(commonest):,} more" if len(unread) > len(commonest) else ""
+    return f"The model could not use {sum(item['count'] for item in unread):,} of the record's events: {named}{more}."

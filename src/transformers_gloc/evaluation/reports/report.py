@@ -30,6 +30,7 @@ def write_report(
     audit: dict,
     curves: dict[str, list[dict]],
     demographics: pa.Table,
+    drivers: dict[str, list[dict]] | None = None,
 ) -> None:
     """Write the report. A section with nothing to show is left out.
 
@@ -39,6 +40,7 @@ def write_report(
         audit: The dataset's audit.json.
         curves: Each stage's `log_history`.
         demographics: `subject_id`, `sex` and `birth`; the last two may be null.
+        drivers: For each task, the findings that most drive its answers, as `find_drivers` gives them.
     """
     results, differences, others = _arrange(metrics)
     facts = {metric: others.pop(metric, {}) for metric in (*_FACTS, *CALIBRATION_METRICS)}
@@ -76,6 +78,7 @@ def write_report(
         headline={system: row for system, row in aurocs.get(overall, {}).items() if system in featured},
         interval_plot=plots.interval_plot(aurocs) if aurocs else None,
         details=details,
+        drivers={task: findings for task, findings in (drivers or {}).items() if findings},
         facts=facts,
         calibration_metrics=CALIBRATION_METRICS,
         thresholds=thresholds,

@@ -2,10 +2,11 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import transformers
 
-from ...data import source_fingerprint
+from ...data import source_fingerprint, source_path
 from ...distributed import on_main
 from ...errors import InputError
 from ...models import HBertForPhenotyping, HBertForPreTraining
@@ -18,10 +19,11 @@ from .study import DATASET_FOLDER, Study
 LAYOUT = Layout(".gloc-phenotype", DATASET_FOLDER, "settings.yaml")
 
 
-def run_phenotyping(source: Path | None, out: Path, settings: PhenotypeSettings, until: str = "results") -> None:
+def run_phenotyping(source: Any, out: Path, settings: PhenotypeSettings, until: str = "results") -> None:
     """Train each system and score it beside the baselines. With `until="pretrained"`, only pre-train them."""
-    if source and (out.resolve().is_relative_to(source.resolve()) or source.resolve().is_relative_to(out.resolve())):
-        raise InputError(f"The output {out} and the input {source} overlap. Give an output folder elsewhere.")
+    path = None if source is None else source_path(source)
+    if path and (out.resolve().is_relative_to(path) or path.is_relative_to(out.resolve())):
+        raise InputError(f"The output {out} and the input {path} overlap. Give an output folder elsewhere.")
     Runner(Study(out, settings), out, settings, plan(settings), LAYOUT).run(source, until)
 
 

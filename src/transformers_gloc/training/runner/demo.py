@@ -25,7 +25,5 @@ def run_demo(out: Path) -> Workspace:
 
 
 def pick_case(out: Path) -> dict:
-    cases = pq.read_table(out / "predictions" / "reasoning" / f"{TASK}.parquet").sort_by(
-        "predicted_boolean_probability"
-    )
+    cases = pq.read_table(out / "predictions" / "direct" / f"{TASK}.parquet").sort_by("predicted_boolean_probability")
     return cases.slice(int(RISK_QUANTILE * len(cases)), 1).to_pylist()[0]

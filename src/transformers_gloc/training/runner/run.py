@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ...data.etl.leakage import refuse_leakage
+from ...data import refuse_leakage
 from ..plan import plan
 from ..recipe import RECIPE_FILE, RUN_MARKER
 from ..settings import Recipe

@@ -16,7 +16,7 @@ import transformers
 import yaml
 from accelerate.utils import release_memory
 
-from ...data import DataSettings, is_prepared, prepare, print_audit, source_fingerprint
+from ...data import DataSettings, is_prepared, prepare, print_audit, source_fingerprint, source_path
 from ...distributed import is_main, on_main, processes
 from ...errors import InputError
 from ...folders import locked, move, remove, reporting_full_disk, require_ours, write_text
@@ -115,7 +115,7 @@ class Runner:
     def _read_source(self, source: Any) -> tuple[str | None, Any]:
         """The source's fingerprint, or None if the run keeps its data, and the settings that hold for that data."""
         data = self.out / self.layout.data
-        if source is not None and not (isinstance(source, Path) and source.resolve() == data.resolve()):
+        if source is not None and source_path(source) != data.resolve():
             return source_fingerprint(source, self.settings.data), self.settings
         if not is_prepared(data):
             raise InputError(f"{self.out} holds no data yet. Give the source.")

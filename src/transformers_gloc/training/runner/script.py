@@ -27,7 +27,7 @@ def run_stage(stage: str, description: str | None, argv: list[str] | None = None
     parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
     parser.add_argument("--config", required=not is_hbert, help="a YAML file of settings, or a shipped recipe")
     parser.add_argument("--output_dir", "--out", required=True, type=Path, help="the run's folder")
-    parser.add_argument("--source", type=Path, help="the records, unless the run has its data already")
+    parser.add_argument("--source", help="the records, unless the run has its data already")
     parser.add_argument("--set", action="append", default=[], metavar="SECTION.KEY=VALUE", help="any other setting")
     names = [] if is_hbert else list(getattr(Recipe(), stage).model_dump())
     for name in names:

@@ -1,0 +1,90 @@
+import csv
+import json
+import shutil
+from datetime import timedelta
+
+import pyarrow.parquet as pq
+import pytest
+
+from modeling_tests.command import gloc
+from transformers_gloc.data.case_lists import cases_through_stays
+from transformers_gloc.inference.loading import load_pipeline
+
+
+@pytest.fixture
+def predict(tiny_run, tmp_path):
+    def run(*options, fails=False):
+        out = tmp_path / "answers.parquet"
+        message = gloc("predict", tiny_run.out, tiny_run.out / "data", "--out", out, *options, fails=fails)
+        return message if fails else pq.read_table(out).to_pylist()
+
+    return run
+
+
+def assert_the_pipelines_answers(tiny_run, rows, **question):
+    ask, records = load_pipeline(tiny_run.out), dict(tiny_run.dataset.records())
+    cases = [{"record": records[row["subject_id"]], "prediction_time": row["prediction_time"]} for row in rows]
+    expected = [answer["probability"] for answer in ask(cases, explain=False, **question)]
+    assert [row["predicted_boolean_probability"] for row in rows] == pytest.approx(expected, abs=1e-4) != []
+
+
+def test_every_goes_through_each_stay(tiny_run, predict):
+    rows = predict("--task", "mortality", "--every", "2d")
+    asked = {(row["subject_id"], row["prediction_time"]) for row in rows}
+    for stay in tiny_run.dataset.stays().to_pylist():
+        times = [stay["start"] + timedelta(days=days) for days in range(0, 400, 2)]
+        inside = {(stay["subject_id"], time) for time in times if time < stay["end"]}
+        assert inside <= asked
+        asked -= inside | {(stay["subject_id"], stay["end"])}
+    assert not asked
+    assert_the_pipelines_answers(tiny_run, rows[::20], task="mortality")
+
+
+def test_an_open_stay_is_followed_to_its_last_event(tmp_path):
+    from transformers_gloc import prepare
+
+    rows = ["subject_id,time,code", "1,2020-01-01 08:00,HOSPITAL_ADMISSION", "1,2020-01-01 10:30,LACTATE"]
+    for patient in range(2, 9):
+        rows += [f"{patient},2020-03-01 08:00,HOSPITAL_ADMISSION", f"{patient},2020-03-01 09:00,HOSPITAL_DISCHARGE"]
+    (tmp_path / "events.csv").write_text("\n".join(rows))
+    cases = cases_through_stays(prepare(tmp_path / "events.csv", tmp_path / "data"), timedelta(hours=1)).to_pylist()
+    assert [case["prediction_time"].hour for case in cases if case["subject_id"] == 1] == [8, 9, 10]
+
+
+def test_cases_come_from_a_file_as_people_save_it(tiny_run, predict, tmp_path):
+    cases = tiny_run.dataset.labels("mortality").to_pylist()[:4]
+    lines = [f"{case['subject_id']};{case['prediction_time'] - timedelta(hours=3)};x" for case in cases]
+    (tmp_path / "cases.csv").write_text("\n".join(["Patient_ID;Prediction Time;note", *lines, ";;"]))
+    rows = predict("--task", "long_stay", "--cases", tmp_path / "cases.csv")
+    assert sorted(f"{row['source_id']};{row['prediction_time']};x" for row in rows) == sorted(lines)
+    assert_the_pipelines_answers(tiny_run, rows, task="long_stay")
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "cause"),
+    [
+        (["--every", "1"], "", "with its unit"),
+        (["--every", "often"], "", "with its unit"),
+        (["--every", "1h", "--at", "2020-01-01"], "", "at most one"),
+        (["--cases"], "subject_id,prediction_time\nnobody,2020-01-01 08:00", "such as nobody"),
+        (["--cases"], "subject_id,prediction_time\n1,", "lacks a patient or a prediction time"),
+        (["--cases"], "subject_id,when\n1,2020-01-01 08:00", "prediction_time"),
+    ],
+)
+def test_wrong_times_get_a_message_and_no_file(predict, tmp_path, options, text, cause):
+    (file := tmp_path / "cases.csv").write_text(text)
+    assert cause in predict("--task", "mortality", *options, *[file] * bool(text), fails=True)
+    assert list(tmp_path.iterdir()) == [file]
+
+
+def test_a_threshold_that_is_set_decides_the_answers(tiny_run, tmp_path):
+    model = shutil.copytree(tiny_run.out / "model", tmp_path / "model")
+    before = (model / "processor_config.json").read_text()
+    for task, value, cause in [("gout", "0.2", "no task"), ("mortality", "20", "between"), ("mortality", "x", "20%")]:
+        assert cause in gloc("threshold", model, "--task", task, "--to", value, fails=True)
+    assert json.loads((model / "processor_config.json").read_text()) == json.loads(before)
+    for value, threshold, answer in [("0.01%", 0.0001, "Yes"), ("0.9999", 0.9999, "No")]:
+        gloc("threshold", tmp_path, "--task", "mortality", "--to", value)
+        gloc("predict", model, tiny_run.out / "data", "--task", "mortality", "--out", tmp_path / "a.csv")
+        with (tmp_path / "a.csv").open() as file:
+            assert {(row["answer"], float(row["threshold"])) for row in csv.DictReader(file)} == {(answer, threshold)}
