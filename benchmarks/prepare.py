@@ -1,12 +1,16 @@
 """Time and peak memory of `prepare` on simulated gzipped OMOP, at two sizes and beside meds_etl.
 
-    python benchmarks/prepare.py WORK [--patients 240000] [--meds-etl ENV/bin/meds_etl_omop]
+    python benchmarks/prepare.py WORK [--patients 240000] [--small] [--meds-etl ENV/bin/meds_etl_omop]
+    python benchmarks/prepare.py WORK --open-data FOLDER
+
+The second form times PhysioNet 2019, and NHANES's wide table at its own size and at ten times that, instead.
 
 Each run is a process of its own, so its time includes starting Python. Inputs are kept in WORK for the next call.
 meds_etl needs an environment of its own: `pip install "meds_etl[cpp]==0.3.11" polars==1.35.2`.
 """
 
 import argparse
+import gzip
 import json
 import os
 import shutil
@@ -62,15 +66,43 @@ def best_of_meds_etl(program: Path, source: Path, out: Path, shards: list[int], 
     return measure([program, source, out, *best], out, repeats) if repeats > 1 else tried[best]
 
 
+def tenfold(table: Path, copy: Path) -> Path:
+    """Ten copies of a CSV file's rows, under new ids. The id is the first column."""
+    if not copy.exists():
+        header, *rows = gzip.decompress(table.read_bytes()).splitlines(keepends=True)
+        with gzip.open(copy, "wb", compresslevel=1) as file:
+            file.write(header)
+            for number in range(10):
+                file.write(b"".join(b"%d-%s" % (number, row) for row in rows))
+    return copy
+
+
+def time_open_data(folder: Path, work: Path) -> None:
+    table, out = folder / "nhanes" / "participants.csv.gz", work / "benchmark-output"
+    flags = "--id-column participant_id --target died --duration followup_months:months"
+    flags += " --ignore survey --ignore cause_of_death"
+    sources = {folder / "physionet2019": "", table: flags, tenfold(table, work / "tenfold.csv.gz"): flags}
+    for source, options in sources.items():
+        command = [sys.executable, "-m", "transformers_gloc.cli", "prepare", source, "--out", out, *options.split()]
+        run = measure(command, out)
+        print(f"{source.name}, {json.loads((out / 'audit.json').read_text())['events']:,} events: {run}", flush=True)
+    shutil.rmtree(out)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path)
     parser.add_argument("--patients", type=int, default=240_000, help="of the larger input; about 215 events each")
     parser.add_argument("--meds-etl", type=Path, help="the meds_etl_omop program to compare with")
+    parser.add_argument("--small", action="store_true", help="stop after the smaller input")
+    parser.add_argument("--open-data", type=Path, help="the folder that holds physionet2019/ and nhanes/")
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)
+    if arguments.open_data:
+        return time_open_data(arguments.open_data, arguments.work)
     out, seconds = arguments.work / "benchmark-output", []
-    for patients, shards, repeats in ((arguments.patients // 10, [1, 2, 4], 3), (arguments.patients, [16], 1)):
+    sizes = [(arguments.patients // 10, [1, 2, 4], 3), (arguments.patients, [16], 1)]
+    for patients, shards, repeats in sizes[: 1 if arguments.small else 2]:
         source = arguments.work / f"patients-{patients}"
         if not source.exists():
             subprocess.run([sys.executable, "-c", SIMULATE, source, str(patients)], check=True)
@@ -81,7 +113,8 @@ def main() -> None:
             theirs = best_of_meds_etl(arguments.meds_etl, source, out, shards, repeats)
             print(f"  meds_etl at its best: {theirs}, {theirs.seconds / ours.seconds:.1f} times as long", flush=True)
     shutil.rmtree(out)
-    print(f"Ten times the data took {seconds[1] / seconds[0]:.1f} times as long.")
+    if not arguments.small:
+        print(f"Ten times the data took {seconds[1] / seconds[0]:.1f} times as long.")
 
 
 if __name__ == "__main__":

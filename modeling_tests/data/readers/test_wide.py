@@ -186,6 +186,13 @@ def test_a_table_with_no_ids_and_then_with_a_row_of_totals(tmp_path):
         prepared(tmp_path, table(tmp_path, [*rows, {"sex_male": 4, "died": 6}]), id_column="row", target="died")
 
 
+@pytest.mark.parametrize(("count", "level"), [("150.250", "0,75"), ("150,250", "0.75")])
+def test_one_columns_decimal_mark_settles_anothers_thousands(tmp_path, count, level):
+    (tmp_path / "t.csv").write_text(f"id;count;level（g/L）;smoker\n1;{count};{level};ｎｅｖｅｒ.\n")
+    read = record(prepared(tmp_path, tmp_path / "t.csv", id_column="id"), 1)
+    assert read == {"count": (150_250, None, None), "level": (0.75, None, "g/L"), "smoker": (None, "never", None)}
+
+
 def test_headers_and_cells_stay_text(tmp_path):
     odd = "a'); DROP TABLE dictionary; -- \"|{0}"
     rows = [{"id": n, odd: f"it's {odd}", "7": n, "Age > 65": n} for n in range(2)]

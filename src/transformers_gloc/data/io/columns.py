@@ -61,7 +61,12 @@ def as_text(kind: Kind, name: str, cells: pa.Array) -> dict[str, pa.Array]:
     if pa.types.is_floating(cells.type) and kind is Kind.ID:
         cells = _exact_ids(cells)
     coded = cells.cast(pa.string()).dictionary_encode()  # Columns repeat themselves, so each value is cleaned once.
-    values = pc.utf8_trim_whitespace(pc.replace_substring(coded.dictionary, "\u00a0", " "))
+    values = coded.dictionary
+    if pc.string_is_ascii(values).false_count:
+        # Accents are composed, and full-width letters made plain. Other text keeps signs such as µ and ².
+        is_wide = pc.match_substring_regex(values, "[！-～]")
+        values = pc.if_else(is_wide, pc.utf8_normalize(values, "NFKC"), pc.utf8_normalize(values, "NFC"))
+    values = pc.utf8_trim_whitespace(pc.replace_substring(values, "\u00a0", " "))
     missing = pc.is_in(values, pa.array(NULLS if kind is Kind.CODE else MISSING))
     if missing.true_count or not values.equals(coded.dictionary):
         cleaned = pc.if_else(missing, None, values).dictionary_encode()

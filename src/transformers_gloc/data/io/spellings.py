@@ -3,6 +3,7 @@
 A column's spelling is chosen after looking at all of it. Nothing is guessed: one that reads two ways is refused.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...errors import InputError
@@ -44,14 +45,29 @@ class Column:
         return f"{self.origin}, data row {rows[0][0]}: {self.header} is {rows[0][1][:60]!r}" if rows else None
 
 
-def careful(kind: Kind, column: Column) -> list[str]:
-    """Expressions for `kind.columns` that read every cell of `column`."""
+def decimal_mark(columns: Sequence[Column]) -> str | None:
+    """The decimal mark of a table's columns of numbers, if they show one and not the other."""
+
+    def shows(mark: str) -> bool:
+        decimal = rf"'-?(\d*[{mark}](\d\d?|\d{{4,}})|0[{mark}]\d+)'"
+        found = " OR ".join(f'regexp_full_match("{column.name}", {decimal})' for column in columns)
+        return bool(columns[0].db.rows(f"SELECT 1 FROM {columns[0].table} WHERE {found} LIMIT 1"))
+
+    shown = [mark for mark in ",." if len(columns) > 1 and shows(mark)]
+    return shown[0] if len(shown) == 1 else None
+
+
+def careful(kind: Kind, column: Column, mark: str | None = None) -> list[str]:
+    """Expressions for `kind.columns` that read every cell of `column`.
+
+    `mark` is the table's decimal mark. It settles numbers such as 1.234 and 1,234 where their own column does not.
+    """
     if kind is Kind.KEY:
         return [f"hash({column.cell}) >> 1"]
-    if plain := _plain(kind, column):
+    if not (kind is Kind.NUMBER and mark == ",") and (plain := _plain(kind, column)):
         return plain
     if kind is Kind.NUMBER:
-        return _numbers(column)
+        return _numbers(column, mark)
     if kind is Kind.TIME:
         expressions = _times(column)
     elif kind is Kind.INTEGER:
@@ -80,11 +96,11 @@ def _plain(kind: Kind, column: Column) -> list[str] | None:
     return None
 
 
-def _numbers(column: Column) -> list[str]:
+def _numbers(column: Column, mark: str | None) -> list[str]:
     cell = f"translate({column.cell}, '−－．０１２３４５６７８９', '--.0123456789')"
     cell = rf"regexp_replace({cell}, '(\d) ?%$', '\1')"
     cell = rf"regexp_replace({cell}, '(\d)[\pZ''’](\d{{3}})', '\1\2', 'g')"
-    if place := column.first(rf"regexp_full_match({cell}, '\([\d.,]+\)|\d*[.,]\d+-')"):
+    if place := column.first(rf"regexp_full_match({cell}, '\([\d.,]+\)|(\d*[.,]|\d)\d+-')"):
         raise InputError(f"{place}, which may be a negative number. Write such numbers as -0.5.")
     either = rf"regexp_full_match({cell}, '[+-]?[1-9]\d{{0,2}}[,.]\d{{3}}')"
     with_comma = rf"regexp_full_match({cell}, '[+-]?(\d*|\d{{1,3}}(\.\d{{3}})+)(,\d+)?([eE][+-]?\d+)?')"
@@ -93,10 +109,11 @@ def _numbers(column: Column) -> list[str]:
     point = column.first(f"{with_point} AND NOT {with_comma}")
     if comma and point:
         raise InputError(f"{comma}, with a decimal comma, but {point}. Write every number with a decimal point.")
-    if not comma and not point and (place := column.first(f"{either} AND contains({cell}, ',')")):
+    if not comma and not point and not mark and (place := column.first(f"{either} AND contains({cell}, ',')")):
         raise InputError(f"{place}, where the comma may mark decimals or thousands. Write 1.234 or 1234.")
-    digits = f"replace(replace({cell}, '.', ''), ',', '.')" if comma else f"replace({cell}, ',', '')"
-    number = f"CASE WHEN {with_comma if comma else with_point} THEN try_cast({digits} AS DOUBLE) END"
+    is_comma = comma or not point and mark == ","
+    digits = f"replace(replace({cell}, '.', ''), ',', '.')" if is_comma else f"replace({cell}, ',', '')"
+    number = f"CASE WHEN {with_comma if is_comma else with_point} THEN try_cast({digits} AS DOUBLE) END"
     return [number, f"CASE WHEN ({number}) IS NULL THEN {column.cell} END"]
 
 

@@ -12,7 +12,7 @@ from ...errors import InputError
 from .columns import Kind, UnusualSpelling, as_text, standard
 from .database import Database, identifier, parquet, quote
 from .pipelining import one_ahead
-from .spellings import Column, careful
+from .spellings import Column, careful, decimal_mark
 from .table_files import TableFile, open_table, reading
 
 _ROWS = "placeholder"  # An empty column, so that a batch with no values still has a length.
@@ -76,7 +76,8 @@ def load_columns(
         _stage(text, [(column, "VARCHAR") for column in present], _batches(parts, kinds, as_text, typed=False), limit)
         db.run(f"CREATE OR REPLACE VIEW as_text AS {_numbered('*', text)}")
         texts = {column: Column(db, "as_text", column, origin, headers[column]) for column in present}
-        read = [sql for column, kind in present.items() for sql in careful(kind, texts[column])]
+        mark = decimal_mark([texts[column] for column, kind in present.items() if kind is Kind.NUMBER])
+        read = [sql for column, kind in present.items() for sql in careful(kind, texts[column], mark)]
         values = [
             f"CAST({sql} AS {kind}) AS {identifier(part)}" for sql, (part, kind) in zip(read, stored, strict=True)
         ]

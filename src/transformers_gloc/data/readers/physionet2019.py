@@ -58,7 +58,7 @@ def _join(source: Path, stays: Path, hours: Path, extract: Extract) -> None:
             for name, content in _members(path):
                 if not (match := _RECORD.fullmatch(name)):
                     continue
-                lines = content.removeprefix(b"\xef\xbb\xbf").replace(b"NaN", b"").split()
+                lines = content.removeprefix(b"\xef\xbb\xbf").replace(b"NaN", b"").replace(b" ", b"").split()
                 number, checksum = match[1].encode(), zlib.crc32(content)
                 if number in seen and seen[number] != checksum:
                     raise InputError(f"{source} holds two different files named {name}. Keep one of them.")
@@ -66,6 +66,8 @@ def _join(source: Path, stays: Path, hours: Path, extract: Extract) -> None:
                     continue
                 seen[number] = checksum
                 if first_header is None:
+                    if b"iculos" not in lines[0].lower().split(b"|"):
+                        raise InputError(f"{name} in {source} does not begin with the challenge's header, HR|O2Sat|...")
                     first_header = lines[0]
                     for file in (stays_file, hours_file):
                         file.write(b"subject_id|" + first_header)

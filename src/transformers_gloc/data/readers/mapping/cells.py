@@ -147,7 +147,7 @@ class Cells:
 def is_among(text: str, values: Iterable[str]) -> str:
     """SQL for whether `text` is one of `values`, whatever its letter case, and however a number or a yes is written."""
     values = [value.strip().lower() for value in values]
-    tests = [f"lower({text}) IN {listed(values)}"]
+    tests = [f"lower({text}) IN {listed([*values, *(f'{value}.' for value in values)])}"]
     if numbers := [repr(parsed[0]) for value in values if (parsed := parse_result(value)) and not parsed[1]]:
         tests.append(f"(try_cast(replace({text}, ',', '.') AS DOUBLE) IN ({', '.join(numbers)})) IS true")
     for words in (("1", "true", "yes"), ("0", "false", "no")):

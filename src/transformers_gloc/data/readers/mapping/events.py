@@ -57,7 +57,7 @@ class Events:
         if table.levels:  # A path may end in the row's own result.
             ending = f"{quote(table.levels)} || {self.text}"
             key = f"if(ends_with({key}, {ending}), left({key}, length({key}) - length({ending})), {key})"
-        return f"coalesce({key}, {self.name})"
+        return _last_levels(f"coalesce({key}, {self.name})", table.levels)
 
     def add(self, extract: Extract, dictionary: Sequence[Path], has_other_use: bool) -> bool:
         """Add the events, and account for every row. One with no event is still kept if it `has_other_use`.
@@ -117,9 +117,9 @@ class Events:
 
     def _describe(self, extract: Extract, meanings: str) -> None:
         levels = self.rows.table.levels
-        extract.db.run(f"""INSERT INTO dictionary
-            SELECT code, if(cell = {_ROW}, {_last_levels("description", levels)}, description), NULL FROM {meanings}
-            WHERE description IS NOT NULL""")
+        extract.db.run(
+            f"INSERT INTO dictionary SELECT code, description, NULL FROM {meanings} WHERE description NOTNULL"
+        )
         if self.rows.table.name:  # An ICD code has a title of its own.
             named = f"SELECT DISTINCT subject, {self.key} AS key, {self.name} AS name {self.kept}"
             extract.describe_from_rows(f"""SELECT subject, code, {_last_levels("name", levels)}
@@ -194,13 +194,14 @@ def _category(text: str, names: Mapping[str, str]) -> str:
     if names:
         renamed = " ".join(f"WHEN {is_among(text, [value])} THEN {quote(name)}" for value, name in names.items())
         return f"(CASE {renamed} ELSE {text} END)"
-    return f"(CASE lower({text}) WHEN 'true' THEN 'yes' WHEN 'false' THEN 'no' ELSE {text} END)"
+    unpunctuated = rf"if(ends_with({text}, '.'), regexp_replace({text}, '^([^.]{{4,}})\.$', '\1'), {text})"
+    return f"(CASE lower({text}) WHEN 'true' THEN 'yes' WHEN 'false' THEN 'no' ELSE {unpunctuated} END)"
 
 
 def _last_levels(path: str, separator: str | None) -> str:
     """SQL for the name of a path such as `renal|electrolyte imbalance|hyponatremia`: its last two levels."""
     if not separator:
         return path
-    levels = f"string_split({path}, {quote(separator)})"
-    name = f"concat_ws(', ', nullif({levels}[-2], {levels}[-1]), {levels}[-1])"
-    return f"nullif(upper({name}[1]) || {name}[2:], '')"
+    name = "concat_ws(', ', nullif(levels[-2], levels[-1]), levels[-1])"
+    capitalised = f"nullif(upper({name}[1]) || {name}[2:], '')"
+    return f"list_transform([string_split({path}, {quote(separator)})], lambda levels: {capitalised})[1]"

@@ -9,7 +9,7 @@ from ...io.database import listed
 from ...spelling import icd_code
 from .cells import NO_NUMBER, Cells
 
-_NUMBER = r"[<>≤≥=]* ?[+\-−]?[\d.,''’\pZ]*\d[.,]?([eE][+-]?\d+)? ?%?"
+_NUMBER = r"[<>≤≥=]* ?[+\-−(]?[\d.,''’\pZ]*\d[.,]?([eE][+-]?\d+)? ?[%)-]?"
 _DATE = r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|\pL{3,9})[-/. ]\d{2,4}|\pL{3,9} \d\d?,? \d{4})([ T].*)?"
 _ICD = r"(?i)([A-Z]\d\w\.?\w{0,4}|E\d{3}\.?\d?|\d{1,3}(\.\d\d?)?|\d{4,5})([,;| ].*)?"
 _DOTTED_ICD10 = r"[A-Z]\d\d\.\d\w{0,3}([,;| ].*)?"
@@ -25,6 +25,7 @@ _UNIT_SUFFIXES = {re.sub(r"\W", "_?", unit.lower()): unit for unit in _SUFFIXED_
 _ID_WORDS = {"id", "mrn", "ssn", "uuid", "guid", "nbr", "key", "identifier", "accession", "seqn"}
 _PERSONAL = r"((first|last|given|family|full|patient|sur) ?)?name|(tele)?phone( number)?|e ?mail|(street )?address"
 _FOLLOW_UP = r"follow ?up|\bsurv(ival)?\b|\b(time|days|weeks|months|years) (to|until)\b|\bfu ?(time|days|months)|censor"
+_PLAIN_BRACKETS = str.maketrans("（）［］", "()[]")
 _ENOUGH_ROWS = 20
 
 
@@ -35,6 +36,7 @@ def words(header: str) -> str:
 
 def split_unit(header: str) -> tuple[str, str | None]:
     """`Sodium` and `mmol/L` for `Sodium (mmol/L)`, `Sodium [mmol/L]`, `Sodium, mmol/L` or `Sodium_mmol_l`."""
+    header = header.translate(_PLAIN_BRACKETS)
     match = re.fullmatch(r"(.+?)[ _]*[(\[]([^()\[\]]+)[)\]]", header) or re.fullmatch(r"(.+), ([^,]+)", header)
     if match and re.fullmatch(_UNIT, unit := match[2].strip()):
         return match[1], unit

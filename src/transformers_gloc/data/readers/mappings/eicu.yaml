@@ -156,13 +156,15 @@ tables:
     optional: true
     time: nurseassessoffset:minutes
     known: nurseassessentryoffset:minutes
-    code: cellattribute
+    code: cellattributepath
+    levels: "|"
     text: cellattributevalue
   nurseCare:
     optional: true
     time: nursecareoffset:minutes
     known: nursecareentryoffset:minutes
-    code: cellattribute
+    code: cellattributepath
+    levels: "|"
     text: cellattributevalue
   respiratoryCharting:
     optional: true
