@@ -12,7 +12,9 @@ INFARCTION = ["ICD10CM/I00-I99", "ICD10CM/I20-I25", "ICD10CM/I21", "ICD10CM/I21.
 
 
 def dataset(*codes):
-    return SimpleNamespace(codes=lambda: pa.table({"code": list(codes)}))
+    return SimpleNamespace(
+        source_format="omop", codes=lambda: pa.table({"code": codes, "description": [""] * len(codes)})
+    )
 
 
 def test_the_papers_example_has_its_path_and_titles():

@@ -14,9 +14,11 @@ import duckdb
 import pyarrow as pa
 import pytest
 from adbc_driver_postgresql import dbapi
+from typer.testing import CliRunner
 
 from modeling_tests.data.sources import events, open_data
-from transformers_gloc.data import DataSettings, prepare, source_fingerprint
+from transformers_gloc.cli import app
+from transformers_gloc.data import DataSettings, PreparedDataset, prepare, source_fingerprint
 from transformers_gloc.data.io.sql_sources import PostgresUrl
 from transformers_gloc.data.simulator import simulate
 from transformers_gloc.errors import InputError
@@ -96,7 +98,9 @@ def test_each_database_gives_the_dataset_of_the_files(tmp_path, server):
         before = file.read_bytes()
         assert_same(prepare(file, tmp_path / "out"), expected)
         assert file.read_bytes() == before
-    assert_same(prepare(server, tmp_path / "out", db_schema="simulated"), expected)
+    shown = CliRunner().invoke(app, ["prepare", server, "--out", str(tmp_path / "out"), "--set", "db_schema=simulated"])
+    assert_same(PreparedDataset(tmp_path / "out"), expected)
+    assert shown.output.startswith("postgres (omop)") and "Zq7" not in shown.output
     written = b"".join(file.read_bytes() for file in (tmp_path / "out").rglob("*") if file.is_file())
     assert b"Zq7" not in written
 

@@ -38,7 +38,7 @@ def test_the_three_tables_that_the_eicu_demo_lacks(tmp_path):
     assert minutes(dataset, "LAB//sodium") == [(70, 131)]
     assert minutes(dataset, "NURSECHARTING//Heart Rate//Heart Rate")[0] == (30, 88)
     assert descriptions(dataset)["NURSECHARTING//Heart Rate//Heart Rate"] == "Heart Rate"
-    assert minutes(dataset, "Heart rate") == [(0, 100), (60, 160), (120, 220)]
+    assert minutes(dataset, "Monitored heart rate") == [(0, 100), (60, 160), (120, 220)]
     assert (ORIGIN - events(dataset, "MEDS_BIRTH")[0]["time"]).days // 365.25 == 90
     assert labels(dataset, "mortality") == {1: [False], 2: [True]}
     assert "readmission" not in dataset.tasks
@@ -76,6 +76,6 @@ def test_physionet_2019_has_a_case_for_every_hour(tmp_path):
     assert minutes(dataset, "PHYSIONET//HR") == [(120, 90), (180, 120)]
     assert not events(dataset, "HOSPITAL_DISCHARGE")
     assert labels(prepared(tmp_path, source / "training_setA.tar.gz"), "sepsis").keys() == {17}
-    (source / "p000003.psv").write_text("HR|SepsisLabel\n80|0\n")
+    (source / "p000003.psv").write_text("HR|ICULOS\n80|1\n")
     with pytest.raises(InputError, match="does not have the columns of the other files"):
         prepared(tmp_path, source)

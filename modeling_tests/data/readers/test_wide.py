@@ -3,11 +3,14 @@
 import random
 import zipfile
 
+import numpy as np
 import pandas as pd
 import pytest
+from typer.testing import CliRunner
 
 from modeling_tests.data.sources import at, descriptions, events, labels, open_data, prepared, write_csv
-from transformers_gloc.data import DataSettings, Task, prepare, source_fingerprint
+from transformers_gloc.cli import app
+from transformers_gloc.data import DataSettings, PreparedDataset, Task, prepare, source_fingerprint
 from transformers_gloc.data.readers.mapping.cells import Condition
 from transformers_gloc.data.readers.mapping.profiles import icd_codes, split_unit
 from transformers_gloc.data.readers.mapping.targets import question_about
@@ -111,8 +114,9 @@ def test_targets_of_every_kind_and_a_split_column(tmp_path):
         {"id": n, "x": 5, "back": stages[n], "LOS (days)": stays[n], "state": "ab"[n % 2], "site": "AABB"[n]}
         for n in range(4)
     ]
-    targets = ["back", "LOS (days)>7", "state=A"]
-    dataset = prepared(tmp_path, table(tmp_path, rows), id_column="id", target=targets, split_column="site=B")
+    flags = ["--id-column=id", "--target=back", "--target=LOS (days)>7", "--target=state=A", "--split-column=site=B"]
+    CliRunner().invoke(app, ["prepare", str(table(tmp_path, rows)), f"--out={tmp_path / 'out'}", *flags])
+    dataset = PreparedDataset(tmp_path / "out")
     assert {task: sum(labels(dataset, task).values(), []) for task in dataset.tasks} == {
         "back_under_30": [True, False, False],
         "back_over_30": [False, True, False],
@@ -127,15 +131,28 @@ def test_targets_of_every_kind_and_a_split_column(tmp_path):
 
 
 def test_a_duration_keeps_its_censoring(tmp_path):
-    follow_up = [(10, 1), (60, 1), (61, 1), (59, 0), (60, 0), (90, 0), (None, 0)]
+    follow_up = [(10, 1), (60, 1), (61, 1), (60, 0), (60, 0), (90, 0), (None, 0)]
     rows = [{"id": n, "x": 5, "months": months, "died": died} for n, (months, died) in enumerate(follow_up)]
     dataset = prepared(tmp_path, table(tmp_path, rows), id_column="id", target="died", duration="months:months")
     assert dataset.tasks["died"] == Task("died", "Will this patient die within 5 years?", horizon_hours=5 * 8766)
-    assert labels(dataset, "died") == {0: [True], 1: [True], 2: [False], 4: [False], 5: [False]}
+    assert labels(dataset, "died") == {0: [True], 1: [True], 2: [False], 3: [False], 4: [False], 5: [False]}
     stored = dataset.durations("died").to_pydict()
     assert list(zip(stored["hours"], stored["observed"], strict=True)) == [(m * 730.5, d) for m, d in follow_up[:6]]
     extended = prepare(dataset, tmp_path / "extended", DataSettings(seed=1), questions={"died": "Dead in 5 years?"})
     assert extended.durations("died") == dataset.durations("died")
+
+
+def test_censoring_does_not_inflate_the_share_of_yes(tmp_path):
+    rng = np.random.default_rng(0)
+    event, censored = rng.exponential(10, 20_000), rng.uniform(0, 8, 20_000)
+    frame = pd.DataFrame({"x": 5, "years": np.minimum(event, censored), "died": event <= censored})
+    flags = {"id_column": "row", "target": "died", "duration": "years:years"}
+    dataset = prepare(frame, tmp_path / "out", **flags, horizon="5:years")
+    counted = dataset.audit["tasks"]["died"]
+    assert counted["positives"] / counted["cases"] == pytest.approx(1 - np.exp(-0.5), abs=0.015)
+    assert counted["cases"] + sum(dataset.audit["remarks"].values()) == len(dataset.durations("died")) == len(frame)
+    with pytest.raises(InputError, match="No case of died was followed for 10 years"):
+        prepare(frame, tmp_path / "out", **flags, horizon="10:years")
 
 
 def test_ids_and_leaks_are_named_together_until_they_are_dropped_or_allowed(tmp_path):
@@ -219,9 +236,12 @@ def test_nhanes_with_flags_alone(tmp_path):
     source = open_data("nhanes") / "participants.csv.gz"
     flags = {"id_column": "participant_id", "target": "died", "duration": "followup_months:months"}
     dataset, raw = prepared(tmp_path, source, **flags, ignore=["survey", "cause_of_death"]), pd.read_csv(source)
-    early = (raw["died"] == 1) & (raw["followup_months"] <= 120)
-    counted = dataset.audit["tasks"]["died"]
-    assert (counted["cases"], counted["positives"]) == ((early | (raw["followup_months"] >= 120)).sum(), early.sum())
+    assert dataset.tasks["died"].question == "Will this patient die within 5 years?"
+    early = ((raw["died"] == 1) & (raw["followup_months"] <= 60)).set_axis(raw["participant_id"])
+    given = dataset.labels("died").to_pandas().set_index("subject_id")["boolean_value"]
+    assert (given == early[given.index]).all()
+    followed = early[(raw["survey"] <= 2013).to_numpy()]
+    assert given.mean() == pytest.approx(followed.mean(), abs=0.003)
     inputs = raw.drop(columns=["participant_id", "survey", "followup_months", "died", "cause_of_death"])
     assert dataset.audit["events"] == inputs.notna().sum().sum()
     assert len(dataset.durations("died")) == len(raw)

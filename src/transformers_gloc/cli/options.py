@@ -47,7 +47,9 @@ _DATA_FLAGS = {
     "id_column": _data_flag("--id-column", "COL", "Of a wide table: the column that names the patient."),
     "target": _data_flag("--target", "COL", "Its outcome. 'COL=VALUE' and 'COL>7' say what Yes is.", True),
     "duration": _data_flag("--duration", "COL:UNIT", "The time to that outcome or to censoring: followup:months."),
-    "horizon": _data_flag("--horizon", "N:UNIT", "Within which it counts as Yes. By default near the median."),
+    "horizon": _data_flag(
+        "--horizon", "N:UNIT", "Within which it counts as Yes. By default, one that most cases reach."
+    ),
     "time_column": _data_flag("--time-column", "COL", "When each row was known: dates, or offsets as in COL:days."),
     "split_column": _data_flag("--split-column", "COL", "Each row's split, or 'COL=VALUE' for those held out."),
     "ignore": _data_flag("--ignore", "COL", "A column or a code that is no input.", True),

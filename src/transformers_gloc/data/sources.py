@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -25,7 +25,7 @@ from .io.workbooks import is_workbook, sheets_as_csv
 from .readers import tables_to_read
 from .settings import DataSettings
 
-Source = Path | PostgresUrl | pa.Table
+Source: TypeAlias = Path | PostgresUrl | pa.Table
 
 
 def as_source(source: Any) -> Source:

@@ -15,6 +15,7 @@ from ..io.database import Database
 from ..io.files import find_tables
 from ..io.table_files import open_table, reading
 from ..io.tables import load
+from ..names import storable_names
 from ..settings import DataSettings
 from .hierarchy import Hierarchy
 
@@ -48,7 +49,8 @@ _OMOP_ROWS = """
 
 def load_hierarchy(dataset: PreparedDataset, paths: Sequence[Path] = ()) -> Hierarchy:
     """The hierarchy of the dataset's codes, with what `paths` add: tables of codes, or folders of OMOP's vocabulary."""
-    rows = dataset.codes().to_pylist()
+    names = storable_names(dataset)
+    rows = [row | {"description": names[row["code"]]} for row in dataset.codes().to_pylist()]
     for path in paths:
         if not path.exists():
             raise InputError(f"The hierarchy {path} does not exist.")

@@ -51,7 +51,8 @@ def _members(path: Path) -> Iterator[tuple[str, bytes]]:
 
 def _join(source: Path, stays: Path, hours: Path, extract: Extract) -> None:
     """Write all rows to `hours` and each file's first row to `stays`, with the file's number as `subject_id`."""
-    first_header, seen = None, {}
+    first_header = None
+    seen: dict[bytes, int] = {}
     with stays.open("wb") as stays_file, hours.open("wb") as hours_file:
         for path in _inputs(source):
             extract.files_read.add(path)

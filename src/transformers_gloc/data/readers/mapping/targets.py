@@ -1,6 +1,5 @@
 """From a target column to tasks: their labels, their names and questions, and times to event."""
 
-import math
 import re
 import unicodedata
 from dataclasses import replace
@@ -12,16 +11,12 @@ from ...extract import Extract
 from ...io.database import listed, quote
 from ...io.spellings import flag
 from .cells import Condition, is_among
-from .language import HOURS_IN, Label, Span
+from .censoring import label_at_horizon, spoken
+from .language import Label, Span
 from .profiles import readable, split_unit, words
 from .rows import Rows
 
 MAX_CLASSES = 20
-_HORIZONS = [
-    count * HOURS_IN[unit]
-    for unit, counts in {"hour": (1, 6, 12, 24, 48), "day": (7, 14, 30, 90, 180), "year": (1, 2, 3, 5, 10, 20)}.items()
-    for count in counts
-]
 _COMPARISONS = {"=": "be", "!=": "not be", ">": "be above", ">=": "be at least", "<": "be below", "<=": "be at most"}
 _DEATH = r"(is |all cause )?(died|death|dead|deceased|expired?|mortality)( event| flag| status)?"
 
@@ -57,12 +52,6 @@ def question_about(condition: Condition, name: str) -> str:
 def _mid_sentence(name: str) -> str:
     name = readable(name)
     return name.lower() if name[1:].islower() else name
-
-
-def _spoken(hours: float) -> str:
-    units = [unit for unit in ("year", "month", "day") if hours % HOURS_IN[unit] == 0 and hours > 48]
-    unit = next(iter(units), "hour")
-    return f"{hours / HOURS_IN[unit]:g} {unit}{'s' * (hours != HOURS_IN[unit])}"
 
 
 class Target:
@@ -104,8 +93,8 @@ class Target:
             raise InputError(f"{where} is not yes or no. {found} Say what Yes is, as in '{example}'.")
         else:
             for value in values:
-                spoken = re.sub("[<>+]", lambda sign: {"<": "under_", ">": "over_", "+": "_plus"}[sign[0]], value)
-                name = task_name(f"{self.name}_{re.sub('^-', 'minus_', spoken)}")
+                worded = re.sub("[<>+]", lambda sign: {"<": "under_", ">": "over_", "+": "_plus"}[sign[0]], value)
+                name = task_name(f"{self.name}_{re.sub('^-', 'minus_', worded)}")
                 question = question_about(replace(condition, operator="=", value=value), name)
                 self._add_task(extract, name, question, is_among(self.text, [value]))
 
@@ -115,27 +104,21 @@ class Target:
         horizon = None
         if self.hours:
             horizon = self._add_durations(extract, name, value)
-            # Whoever left before the horizon without the event may still have had it.
-            value = f"""CASE WHEN {value} AND {self.hours} <= {horizon} THEN true
-                WHEN {value} IS NOT NULL AND {self.hours} >= {horizon} THEN false END"""
+        else:
+            extract.db.run(f"""INSERT INTO source_labels (task, subject, time, value)
+                SELECT {quote(name)}, subject, {self.time}, {value} {self.kept}""")
         if not self.label.question:
-            question += f" within {_spoken(horizon)}?" if horizon else "?"
+            question += f" within {spoken(horizon)}?" if horizon else "?"
         extract.tasks[name] = Task(name, " ".join(question.split()), horizon_hours=horizon)
-        extract.db.run(f"""INSERT INTO source_labels (task, subject, time, value)
-            SELECT {quote(name)}, subject, {self.time}, {value} {self.kept}""")
 
     def _add_durations(self, extract: Extract, name: str, observed: str) -> float:
-        """Store every case's time to the event or to censoring, and return the task's horizon in hours."""
-        db, own = extract.db, f"FROM source_durations WHERE task = {quote(name)}"
+        """Store every case's time to the event or to censoring, label them, and return the horizon in hours."""
+        db = extract.db
         if row := db.value(f"SELECT min(source_row) {self.kept} AND {self.hours} < 0"):
             raise InputError(f"Table {self.rows.name}, data row {row}: the duration {self.label.duration} is negative.")
-        db.run(f"""INSERT INTO source_durations SELECT {quote(name)}, subject, {self.time}, {self.hours}, {observed}
-            {self.kept} AND {self.hours} IS NOT NULL AND {observed} IS NOT NULL AND {self.time} IS NOT NULL""")
+        is_whole = f"{self.hours} IS NOT NULL AND {observed} IS NOT NULL AND {self.time} IS NOT NULL"
+        case = f"SELECT {quote(name)}, subject, {self.time}"
+        db.run(f"""INSERT INTO source_durations {case}, round({self.hours}, 6), {observed} {self.kept} AND {is_whole};
+            INSERT INTO source_labels (task, subject, time) {case} {self.kept} AND NOT ({is_whole})""")
         span = Span.parse(self.label.horizon or "")
-        if not (horizon := span.fixed_hours if span else None):
-            [(median, longest)] = db.rows(f"SELECT median(hours), max(hours) {own}")
-            reached = [hours for hours in _HORIZONS if hours <= (longest or 0)] or _HORIZONS[:1]
-            horizon = min(reached, key=lambda hours: abs(math.log(hours / max(median or 0, 1))))
-        censored = f"SELECT count(*) {own} AND NOT observed AND hours < {horizon}"
-        extract.remark(f"cases of {name} censored before {_spoken(horizon)}, which have no label", censored)
-        return float(horizon)
+        return label_at_horizon(extract, name, round(span.fixed_hours or 0, 6) if span else None)

@@ -13,7 +13,7 @@ tables:
       ethnicity: {name: Ethnicity, kind: category, type: demographic}
       admissionheight: Height (cm)
       admissionweight: Admission weight (kg)
-      hospitaladmitoffset: {name: Time in hospital before the unit (min), scale: -1}
+      hospitaladmitoffset: {name: Time in hospital before the unit (min), scale: -1, type: visit}
       hospitaladmitsource: {name: Admitted to hospital from, kind: category, type: visit}
       unitadmitsource: {name: Admitted to the unit from, kind: category, type: visit}
       unittype: {name: Unit, kind: category, type: visit}
@@ -134,10 +134,10 @@ tables:
     time: observationoffset:minutes
     thin: 1:hours
     columns:
-      temperature: Temperature (°C)
+      temperature: Monitored temperature (°C)
       sao2: Oxygen saturation (%)
-      heartrate: Heart rate (/min)
-      respiration: Respiratory rate (/min)
+      heartrate: Monitored heart rate (/min)
+      respiration: Monitored respiratory rate (/min)
       cvp: Central venous pressure (mmHg)
       etco2: End-tidal carbon dioxide (mmHg)
       systemicsystolic: Invasive systolic blood pressure (mmHg)

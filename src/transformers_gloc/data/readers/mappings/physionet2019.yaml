@@ -10,13 +10,13 @@ tables:
     sex: {column: Gender, female: 0, male: 1}
     columns:
       Unit1: {name: ICU type, values: {1: medical, 0: surgical}, type: visit}
-      HospAdmTime: {name: Time in hospital before the ICU (h), scale: -1}
+      HospAdmTime: {name: Time in hospital before the ICU (h), scale: -1, type: visit}
   hours:
     time: ICULOS:hours
     labels:
       sepsis: {target: SepsisLabel, question: "Will this patient have sepsis within 6 hours?"}
     columns:
-      ICULOS: Time in the ICU (h)
+      ICULOS: {name: Time in the ICU (h), type: visit}
       HR: {name: Heart rate (bpm), code: PHYSIONET//HR}
       O2Sat: {name: Pulse oximetry (%), code: PHYSIONET//O2Sat}
       Temp: {name: Temperature (°C), code: PHYSIONET//Temp}
