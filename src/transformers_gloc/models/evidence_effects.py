@@ -23,7 +23,7 @@ MIN_EFFECT = 0.05
 #: The five strongest that matter are cited. Up to three more are, if they have this share of the strongest's effect.
 SURE_BULLETS, MAX_BULLETS, FURTHER_SHARE = 5, 8, 0.5
 #: Findings measured for a case: those that a gradient picks or, without one, the latest.
-SHORTLIST, MAX_MEASURED = 10, 256
+SHORTLIST, MAX_MEASURED = 12, 256
 REMOVALS_A_CALL = 1024
 #: The limits of one pass: on its rows times the square of their positions, and by default on its rows.
 PAIRS_A_PASS, ROWS_A_PASS = 1 << 21, 128

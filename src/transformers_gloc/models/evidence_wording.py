@@ -164,7 +164,7 @@ def _describe(measured: Effects, finding: str, record: Record) -> Bullet:
     if statistic == COUNT:
         times, rank = (
             "once" if len(rows) == 1 else f"{len(rows)} times",
-            _rank(len(rows), quantiles[COUNT], "more", "less"),
+            _rank(len(rows), quantiles[COUNT], "more often", "less often"),
         )
         text += f"; what matters is how often it was measured: {', '.join(filter(None, [times, rank]))}"
         return Bullet(text, f"how often {spoken} was measured", *fields)
@@ -196,9 +196,9 @@ def _main_statistic(measured: Effects, finding: str, values: np.ndarray) -> int:
     shares = {LAST: 0.0, LEAST: 0.0, GREATEST: 0.0, COUNT: parts[COUNT] * (abs(ranks[COUNT]) >= RANK_GAP)}
     for statistic in (LAST, FIRST, LEAST, GREATEST, MEAN, LATE_MEAN):
         gap = ranks[statistic] - ranks[LAST]
-        is_lower = gap <= -RANK_GAP and statistic != GREATEST and values.min() < values[-1]
-        is_higher = gap >= RANK_GAP and statistic != LEAST and values.max() > values[-1]
-        shares[LEAST if is_lower else GREATEST if is_higher else LAST] += parts[statistic]
+        side = statistic if statistic in (LEAST, GREATEST) else LEAST if gap < 0 else GREATEST
+        differs = abs(gap) >= RANK_GAP and values[-1] != (values.min() if side == LEAST else values.max())
+        shares[side if differs else LAST] += parts[statistic]
     main = max(shares, key=shares.__getitem__)
     return main if shares[main] >= STATISTIC_SHARE * max(abs(effect), MIN_EFFECT) else LAST
 
@@ -226,7 +226,8 @@ def _rank(
         return ""
     if share > 50:
         return f"{higher if below > above else lower} than in {share}% of patients"
-    return "as in most patients" if below + above < 0.45 else "near the median of patients"
+    equal = math.floor(20 * (np.count_nonzero(quantiles == value) - 1) / NUM_QUANTILES) * 5
+    return f"as in {equal}% of patients" if equal >= 25 else "near the median of patients"
 
 
 def _when(hours: float, is_earlier: bool = False) -> str:
