@@ -43,7 +43,7 @@ def test_the_end_of_recording_is_censoring_and_a_recorded_discharge_is_not():
 
 def test_a_source_that_follows_patients_shows_later_admissions_and_deaths():
     source, twice = Source(True, True), course([0, 500], [100, 600], death=800)
-    assert outcome(twice, source, "admission", 100) == (400, True, False)
+    assert outcome(twice, source, "admission", 100) == (500, True, False)
     assert outcome(twice, source, "admission", 550) == (450, False, False)
     assert outcome(twice, source, "death", 100) == (700, True, False)
     assert outcome(course([0], [100], death=2000), source, "death", 100) == (900, False, False)
@@ -63,8 +63,8 @@ def test_a_moment_samples_as_many_codes_however_many_there_are():
 
 def test_the_learned_risks_are_the_true_ones_although_records_end_early(tmp_path, tiny_recipe):
     """A drug comes at a constant rate that doubles with shock. A value is fresh noise. Recording stops at random."""
-    random, rows, start = np.random.default_rng(0), [], datetime(2024, 1, 1)
-    for subject in range(400):
+    random, rows, start = np.random.default_rng(0), [], datetime(2024, 1, 1, 8)
+    for subject in range(500):
         is_shocked, hours = subject % 2, int(random.integers(4, 24))
         own = [(0, "HOSPITAL_ADMISSION", None), (0, "SHOCKED" if is_shocked else "WELL", None)]
         own += [(hour, "LAB//NOISE", round(random.uniform(0, 100))) for hour in range(hours + 1)]
@@ -72,7 +72,7 @@ def test_the_learned_risks_are_the_true_ones_although_records_end_early(tmp_path
         own += [(hour, "MEDICATION//PRESSOR", None) for hour in given.tolist()]
         rows += [(subject, start + timedelta(hours=hour), code, value) for hour, code, value in own]
     pd.DataFrame(rows, columns=["subject_id", "time", "code", "numeric_value"]).to_csv(tmp_path / "e.csv", index=False)
-    labels = pd.DataFrame({"subject_id": range(400), "prediction_time": start, "label": random.random(400) < 0.5})
+    labels = pd.DataFrame({"subject_id": range(500), "prediction_time": start, "label": random.random(500) < 0.5})
     labels.to_csv(tmp_path / "labels.csv", index=False)
     prepare(tmp_path / "e.csv", tmp_path / "data", labels={"coin": tmp_path / "labels.csv"})
     steps = ["forecasting.max_steps=150", "forecasting.epochs=20", "forecasting.batch_size=128"]
@@ -89,10 +89,10 @@ def test_the_learned_risks_are_the_true_ones_although_records_end_early(tmp_path
         return float(torch.tensor(log_odds).sigmoid().mean())
 
     drug = Question("MEDICATION//PRESSOR", hours=12)
-    assert mean_risk(drug, range(0, 400, 2)) == pytest.approx(1 - 0.95**12, abs=0.08)
-    assert mean_risk(drug, range(1, 400, 2)) == pytest.approx(1 - 0.9**12, abs=0.08)
-    assert mean_risk(Question("LAB//NOISE", -1, 10, hours=6), range(400)) == pytest.approx(1 - 0.905**6, abs=0.08)
-    assert mean_risk(Question("LAB//NOISE", 1, 80, hours=3), range(400)) == pytest.approx(1 - 0.805**3, abs=0.08)
+    assert mean_risk(drug, range(0, 500, 2)) == pytest.approx(1 - 0.95**12, abs=0.08)
+    assert mean_risk(drug, range(1, 500, 2)) == pytest.approx(1 - 0.9**12, abs=0.08)
+    assert mean_risk(Question("LAB//NOISE", -1, 10, hours=6), range(500)) == pytest.approx(1 - 0.905**6, abs=0.08)
+    assert mean_risk(Question("LAB//NOISE", 1, 80, hours=3), range(500)) == pytest.approx(1 - 0.805**3, abs=0.08)
     with pytest.raises(RecordError, match="to 12 hours ahead"):
         resolve(Question("MEDICATION//PRESSOR", hours=24))
 

@@ -5,12 +5,14 @@ import os
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
+Array = TypeVar("Array", np.ndarray, torch.Tensor)
 FORECASTS_FILE = "ehr_forecasts.safetensors"
 DAY, YEAR = 24.0, 24 * 365.25
 #: The horizons that are learned, in hours. Any other is interpolated between its two neighbours.
@@ -67,9 +69,9 @@ class Forecast:
     usual: float = 0.5
 
 
-def normal_score(place: np.ndarray | torch.Tensor) -> np.ndarray:
+def normal_score(place: Array) -> Array:
     """The normal score of a place in the grid. Place `n` is just below quantile `n`."""
-    return (place - GRID_SIZE / 2) * GRID_STEP  # type: ignore[return-value]
+    return (place - GRID_SIZE / 2) * GRID_STEP
 
 
 @dataclass

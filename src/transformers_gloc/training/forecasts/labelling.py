@@ -79,10 +79,11 @@ class ExampleBuilder:
             rows = np.flatnonzero(outcome.hours > 0)
             events.append(_event_pairs(rows, self.named[kind, kind], OUTCOME_WEIGHT, *(part[rows] for part in outcome)))
         for name, cases in patient.durations.items():
-            times, hours, happened = np.array(cases).T
-            rows, is_kept = moments.searchsorted(times), np.isin(times, moments)
+            times, hours, happened = np.array(sorted(cases)).T
+            is_kept = np.isin(times, moments)
+            rows = np.searchsorted(moments, times[is_kept])
             labels = hours[is_kept], happened[is_kept], False
-            events.append(_event_pairs(rows[is_kept], self.named[OUTCOME, name], OUTCOME_WEIGHT, *labels))
+            events.append(_event_pairs(rows, self.named[OUTCOME, name], OUTCOME_WEIGHT, *labels))
         tests, pairs = self._test_pairs(timeline, moments, recorded, random), np.concatenate(events)
         pairs = pairs[np.argsort(pairs["moment"], kind="stable")]
         for each in (tests, pairs):
@@ -123,7 +124,7 @@ class ExampleBuilder:
             lowest = lowest.transpose(0, 2, 1)
             has_label = (lowest != 0xFFFF) & is_seen[:, None, None]
             bounds[:, :, index] = (np.stack([lowest >> 8, lowest & 0xFF], axis=-1) + 1) * has_label[..., None]
-        moment, test = np.nonzero(_sampled(bounds.any(axis=(2, 3, 4)), random)[0])
+        moment, test = np.nonzero(_sampled(bounds.max(axis=(2, 3, 4), initial=0) > 0, random)[0])
         pairs = np.zeros(len(moment), test_pair(self.num_horizons))
         pairs["moment"], pairs["target"], pairs["bounds"] = moment, self.test_of[concepts[test]], bounds[moment, test]
         return pairs

@@ -60,8 +60,8 @@ def _families(
     for (kind, node), members in below.items():
         yield kind, node, name_of(node, hierarchy.title(node)), members
     # Of stems with the same members, the longest names them best: "sodium chloride", and not "sodium".
-    for members, stem in {tuple(members): stem for stem, members in stems.items() if len(members) > 1}.items():
-        yield "drug", "", stem.capitalize(), list(members)
+    for codes, stem in {tuple(members): stem for stem, members in stems.items() if len(members) > 1}.items():
+        yield "drug", "", stem.capitalize(), list(codes)
 
 
 def occurrences_in(codes: list[str], occurrences: dict[str, list[int]]) -> tuple[np.ndarray, np.ndarray]:
