@@ -82,7 +82,7 @@ class ExampleBuilder:
             times, hours, happened = np.array(sorted(cases)).T
             is_kept = np.isin(times, moments)
             rows = np.searchsorted(moments, times[is_kept])
-            labels = hours[is_kept], happened[is_kept], False
+            labels = hours[is_kept], happened[is_kept] > 0, False
             events.append(_event_pairs(rows, self.named[OUTCOME, name], OUTCOME_WEIGHT, *labels))
         tests, pairs = self._test_pairs(timeline, moments, recorded, random), np.concatenate(events)
         pairs = pairs[np.argsort(pairs["moment"], kind="stable")]
