@@ -41,7 +41,7 @@ def test_a_card_gives_the_runs_own_figures_and_valid_metadata(tiny_run, tmp_path
     for result in card.data.eval_results:
         row = ours[result.task_name, result.metric_type]
         assert result.metric_value == round(row["value"], 3)
-        assert "{value:.3f} ({low:.3f} to {high:.3f})".format(**row) in card.text
+        assert "{value:.3f} ({low:.3f}–{high:.3f})".format(**row) in card.text
     assert card.data.license == "other" and re.fullmatch("[a-z0-9.-]+", card.data.license_name)
     for words in ("No real patient", "Sex: F", "Calibration error", "Model-labelled", "arXiv:2610.01076"):
         assert words in card.text
@@ -61,7 +61,7 @@ def test_teachers_and_templates_are_disclosed_and_the_users_text_stays_text(run_
         settings = [f"distillation.epochs={epochs}", "distillation.lightgbm_share=0.25"]
         recipe = load_recipe(run_copy / "recipe.yaml", settings).model_dump(mode="json")
         (run_copy / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-        assert ("a share of 25%" in card_of(model, tmp_path).text) == bool(epochs)
+        assert ("a share of 25.0%" in card_of(model, tmp_path).text) == bool(epochs)
     text = "<img src=x> | *bold* _too_ [link](page) {{ 1 + 1 }} &amp;"
     tasks = {"mortality": json.loads((model / "processor_config.json").read_text())["tasks"]["mortality"]}
     tasks["mortality"]["question"] = f"{text}\n# title"
@@ -96,7 +96,7 @@ def test_an_hbert_card_has_the_means_and_no_single_class(tmp_path, folder):
     row = {"system": "hb", "task": "macro", "metric": "auroc", "value": 0.75, "low": 0.5, "high": 1.0}
     (tmp_path / "metrics.json").write_text(json.dumps([row, row | {"task": "NEO001"}]))
     card = card_of(tmp_path / folder, tmp_path)
-    assert "| HB | 0.750 (0.500 to 1.000) |" in card.text and "NEO001" not in str(card)
+    assert "| HB | 0.750 (0.500–1.000) |" in card.text and "NEO001" not in str(card)
     assert [result.metric_value for result in card.data.eval_results] == [0.75]
 
 

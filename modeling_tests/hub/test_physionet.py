@@ -40,13 +40,13 @@ def test_nothing_private_leaves_in_a_file_or_behind_a_link(tiny_run, tmp_path):
     save_file(load_file(model / "model.safetensors"), model / "new", metadata={"format": "pt", "cases": secret})
     (model / "new").replace(model / "model.safetensors")
     backbone = (model / "description_backbone").rename(tmp_path / "backbone")
-    paths = {"_name_or_path": str(model), "trained_on": r"C:\Users\someone\cohort", "data_origins": None}
+    paths = {"_name_or_path": str(model), "trained_on": r"C:\Users\jqdoe\cohort", "data_origins": None}
     edit_json(model / "config.json", description_backbone=str(backbone), **paths)
     edit_json(model / "tokenizer_config.json", name_or_path=str(backbone), merges_source=str(backbone / "merges.txt"))
 
     gloc("publish", model, "--physionet", out := tmp_path / "bundle")
     for name, file in files_of(out).items():
-        assert not any(text.encode() in file.read_bytes() for text in (secret, str(tmp_path), "someone")), name
+        assert not any(text.encode() in file.read_bytes() for text in (secret, str(tmp_path), "jqdoe")), name
         assert not file.is_symlink() and file.suffix in (".json", ".py", ".safetensors", ".md", ".txt")
     assert json.loads((out / "config.json").read_text())["trained_on"] == "cohort"
     shutil.rmtree(backbone)

@@ -141,6 +141,15 @@ def test_a_copy_is_calibrated_for_the_hour_of_its_labels(tiny_run, other_hospita
     assert (tmp_path / "copy" / "description_backbone" / "model.safetensors").is_file()
 
 
+def test_two_sources_without_stays_are_not_one_site_for_having_the_same_ids(tmp_path):
+    def site(name, weights):
+        rows = {"subject_id": range(len(weights)), "time": "2024-01-01 08:00", "code": "KG", "numeric_value": weights}
+        pd.DataFrame(rows).to_csv(tmp_path / f"{name}.csv", index=False)
+        return adaptation.site_of(prepare(tmp_path / f"{name}.csv", tmp_path / name))
+
+    assert site("first", range(50, 80)) == site("later", range(50, 90)) != site("other", range(60, 90))
+
+
 def test_platt_recovers_a_known_map_and_never_reverses_the_order():
     random = np.random.default_rng(0)
     log_odds = random.normal(0, 2, 20_000)

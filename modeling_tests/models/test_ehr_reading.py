@@ -168,6 +168,12 @@ def test_a_drug_gets_a_word_on_its_length_only_if_that_is_known(processor, days,
     assert list(processor.positions(snapshot.events).findings(processor.vocabulary)) == [finding]
 
 
+def test_an_open_end_in_the_year_9999_is_read_in_any_zone(ask):
+    ends = ("9999-12-31T23:59:59-12:00", "2030-01-01")
+    first, second = (ask([*born(60), event(9, "HEPARIN", end=end)]) for end in ends)
+    assert first == second
+
+
 def test_an_order_that_was_stopped_before_its_start_is_no_drug(ask):
     assert ask([*born(60), event(9, "HEPARIN", end=START)]) == ask(born(60))
 

@@ -15,7 +15,8 @@ from ..evaluation.metrics import subgroups
 from ..evaluation.metrics.phenotypes import MEANS
 from ..evaluation.metrics.scores import METRICS
 from ..evaluation.predictions import read_predictions
-from ..evaluation.reports.formatting import figure, readable
+from ..evaluation.reports.formatting import figure, percent, readable, with_interval
+from ..folders import write_text
 from .checkpoint import Checkpoint
 
 #: A card that was written here ends with this line.
@@ -59,9 +60,7 @@ def write_card(checkpoint: Checkpoint, file: Path) -> None:
     """Write the card alone. It replaces an earlier card, and no other file."""
     if file.exists() and (file.is_dir() or SIGNATURE.encode() not in file.read_bytes()):
         raise InputError(f"{file} exists, and is no card that this command wrote. Remove it, or give another file.")
-    card = model_card(checkpoint, Access())
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(card, encoding="utf-8")
+    write_text(file, model_card(checkpoint, Access()))
 
 
 def _metadata(checkpoint: Checkpoint, access: Access) -> ModelCardData:
@@ -126,8 +125,8 @@ def _render(template: str, checkpoint: Checkpoint, **values: Any) -> str:
     rows = {(r["system"], r["task"], r["metric"]): r for r in (checkpoint.run.metrics if checkpoint.run else ())}
 
     def estimate(system: str, task: str, metric: str) -> str:
-        row, signed = rows.get((system, task, metric)), " - " in system
-        return "" if row is None else _estimate(row, signed)
+        row = rows.get((system, task, metric))
+        return "" if row is None else with_interval(row)
 
     environment = Environment(
         loader=PackageLoader(__package__),
@@ -145,7 +144,8 @@ def _render(template: str, checkpoint: Checkpoint, **values: Any) -> str:
         rows=rows,
         systems=list(dict.fromkeys(system for system, _, metric in rows if metric == "auroc")),
         estimate=estimate,
-        estimate_of=_estimate,
+        with_interval=with_interval,
+        percent=percent,
         figure=figure,
         readable=readable,
         modes=_MODES,
@@ -157,10 +157,3 @@ def _render(template: str, checkpoint: Checkpoint, **values: Any) -> str:
         signature=f"{SIGNATURE} {__version__}.",
         **values,
     )
-
-
-def _estimate(row: dict[str, Any], signed: bool = False) -> str:
-    if row["value"] is None:
-        return "not defined"
-    interval = "" if row["low"] is None else f" ({figure(row['low'], signed)} to {figure(row['high'], signed)})"
-    return figure(row["value"], signed) + interval

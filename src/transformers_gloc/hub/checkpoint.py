@@ -14,7 +14,7 @@ from ..data.aggregates import MIN_PATIENTS
 from ..data.names import has_checked_names
 from ..data.provenance import Origin, Terms, origins_of, strictest
 from ..errors import InputError
-from ..inference.adaptation import site_of
+from ..inference.adaptation import fingerprints_of
 from ..models.checked_loading import require_known_format
 from ..models.configuration_gloc_ehr import GlocEhrConfig
 from ..models.configuration_hbert import HBertConfig
@@ -131,7 +131,7 @@ def _run_of(folder: Path, config: dict[str, Any]) -> Run | None:
     # A rerun leaves this marker while it has replaced the data, and not yet the model.
     if is_prepared(root / "data") and not (root / "stages" / "newer-data").exists():
         run.dataset = PreparedDataset(root / "data")
-        if site_of(run.dataset) != config.get("site_fingerprint", config.get("trained_at")):
+        if config.get("site_fingerprint", config.get("trained_at")) not in fingerprints_of(run.dataset):
             return None
     return run
 

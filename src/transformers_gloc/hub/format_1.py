@@ -27,6 +27,11 @@ def share_numbers(processor: GlocEhrProcessor) -> None:
     vocabulary = processor.vocabulary
     # Frequencies are multiples of one over the number of records, so this is at most that number.
     records = 1 / np.diff(np.unique([0, 1, *vocabulary.frequencies])).min()
+    # Averaging draws in the tails, which tell what is plausible. So their ends are kept, rounded far outwards.
+    low, high = vocabulary.seen_ranges.T
+    with np.errstate(divide="ignore", invalid="ignore"):
+        step = 2 ** np.ceil(np.log2((high - low) / 16))
+        vocabulary.extremes[:] = np.stack([np.floor(low / step), np.ceil(high / step)], 1) * step[:, None]
     concept_records = records * np.bincount(vocabulary.concept_of, vocabulary.frequencies)
     for concept, count in enumerate(concept_records.tolist()):
         rows, edges = vocabulary.quantiles[concept], vocabulary.edges[concept]

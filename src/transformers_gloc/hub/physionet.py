@@ -2,10 +2,10 @@
 
 import hashlib
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import gettempdir
 
 from ..errors import InputError
-from ..folders import replacing_whole
+from ..folders import replacing_whole, scratch_folder
 from .card import Access, project_description
 from .checkpoint import Checkpoint
 from .export import export, files_of
@@ -23,9 +23,9 @@ def write_bundle(checkpoint: Checkpoint, out: Path, dry_run: bool = False) -> Re
         listed = (out / CHECKSUMS_FILE).read_text(encoding="utf-8") if (out / CHECKSUMS_FILE).is_file() else ""
         return name == CHECKSUMS_FILE or _checksum_line(name, out / name) in listed
 
-    place = TemporaryDirectory(prefix="gloc-") if dry_run else replacing_whole(out, DESCRIPTION_FILE, is_unchanged)
-    with place as draft:
-        export(checkpoint, folder := Path(draft), Access())
+    place = scratch_folder(Path(gettempdir())) if dry_run else replacing_whole(out, DESCRIPTION_FILE, is_unchanged)
+    with place as folder:
+        export(checkpoint, folder, Access())
         (folder / DESCRIPTION_FILE).write_text(project_description(checkpoint), encoding="utf-8")
         lines = [_checksum_line(name, file) for name, file in files_of(folder).items()]
         (folder / CHECKSUMS_FILE).write_text("".join(lines), encoding="utf-8", newline="\n")

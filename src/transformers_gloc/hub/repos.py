@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import gettempdir
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.utils import HFValidationError, httpx, validate_repo_id
 
 from .. import __version__
 from ..errors import InputError
+from ..folders import scratch_folder
 from .card import Access
 from .checkpoint import Checkpoint
 from .export import ALLOWED, export, files_of
@@ -37,12 +38,12 @@ def publish_to_hub(
     except HFValidationError as error:
         raise InputError(f"{error} Write the repo as USER/NAME.") from None
     _require_permission(checkpoint, public, terms_allow_hub)
-    with TemporaryDirectory(prefix="gloc-") as scratch:
-        export(checkpoint, Path(scratch), Access(repo, is_gated=not public, is_stated=not checkpoint.is_open))
-        release = Release.of(Path(scratch), repo)
+    with scratch_folder(Path(gettempdir())) as scratch:
+        export(checkpoint, scratch, Access(repo, is_gated=not public, is_stated=not checkpoint.is_open))
+        release = Release.of(scratch, repo)
         if not dry_run:
             try:
-                _send(HfApi(), files_of(Path(scratch)), release, public)
+                _send(HfApi(), files_of(scratch), release, public)
             except (OSError, ValueError, RuntimeError, httpx.HTTPError) as error:
                 raise InputError(f"Publishing to {repo} stopped, and can be run again. {error}") from None
     return release

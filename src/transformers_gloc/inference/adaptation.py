@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import duckdb
 import numpy as np
+import pyarrow as pa
 import pyarrow.dataset
 import torch
 from safetensors import SafetensorError
@@ -76,13 +77,28 @@ class SourceCode(NamedTuple):
 
 def site_of(dataset: PreparedDataset) -> str:
     """The site's fingerprint: a digest of its format and earliest stays, which a later export of it shares."""
+    return fingerprints_of(dataset)[0]
+
+
+def fingerprints_of(dataset: PreparedDataset) -> list[str]:
+    """The site's fingerprint and, where it differs, the one that a checkpoint of format 1 knows the site by."""
     stays = dataset.stays().select(["start", "subject_id"])
     first = stays if len(stays) else dataset.splits().select(["subject_id"])
     first = first.sort_by([(name, "ascending") for name in first.column_names])
     # The stays of one or two patients could be found from their digest by trial.
     starts = np.sort(np.unique(patient_numbers(dataset, first["subject_id"].to_numpy()), return_index=True)[1])
     rows = first.slice(0, max(SITE_STAYS, starts[:MIN_PATIENTS].max(initial=0) + 1)).to_pylist()
-    return hashlib.sha256(repr((dataset.source_format, rows)).encode()).hexdigest()[:16]
+    content: list = rows
+    if not len(stays):  # Any table may number its rows from 1, so their first measured values count too.
+        records = dataset.records(row["subject_id"] for row in rows)
+        content = sorted((subject, _first_measurements(record)) for subject, record in records)
+    digests = (hashlib.sha256(repr((dataset.source_format, each)).encode()) for each in (content, rows[:SITE_STAYS]))
+    return list(dict.fromkeys(digest.hexdigest()[:16] for digest in digests))
+
+
+def _first_measurements(record: pa.Table) -> list[float]:
+    """Zeros and ones are passed over: a table's outcome is among its events whenever it is not the target."""
+    return [value for value in record["numeric_value"].to_pylist() if value not in (None, 0, 1)][:2]
 
 
 def record_source(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> None:
@@ -95,20 +111,20 @@ def record_source(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -
 
 def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Coverage:
     """Teach the pipeline, in place, the codes of `dataset`, and withdraw calibration that was fitted elsewhere."""
-    processor, config, site = ask.processor, ask.model.config, site_of(dataset)
-    is_home = site in (config.site_fingerprint, *(task.site for task in processor.tasks.values()))
+    processor, config, sites = ask.processor, ask.model.config, fingerprints_of(dataset)
+    is_home = any(site in sites for site in (config.site_fingerprint, *(t.site for t in processor.tasks.values())))
     processor.tasks = {
-        name: task if task.site == site else replace(task, is_calibrated=False)
+        name: task if task.site in sites else replace(task, is_calibrated=False)
         for name, task in processor.tasks.items()
     }
-    if processor.forecasts and site != config.site_fingerprint:
+    if processor.forecasts and config.site_fingerprint not in sites:
         for target in processor.forecasts.targets:
             target.is_calibrated = False
     if not is_home:
         record_source(ask, dataset)
     vocabulary, codes, events, new = processor.vocabulary, _codes(dataset), Counter[str](), []
-    if site == config.site_fingerprint or not is_home:
-        vocabulary.aliases = {} if is_home else _aliases(vocabulary, codes, site)
+    if config.site_fingerprint in sites or not is_home:
+        vocabulary.aliases = {} if is_home else _aliases(vocabulary, codes, sites[0])
     usual, unread = vocabulary.code_frequencies, Counter[str]()
     for code, name, kind, numbers, count, patients in codes:
         if (read_as := vocabulary.read_as(code)) in usual:

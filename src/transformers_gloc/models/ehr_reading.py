@@ -14,8 +14,6 @@ REASONS = {Fault.CODE: "unknown code", Fault.UNIT: "unknown unit", Fault.VALUE: 
 REASONS[Fault.NO_VALUE] = "no value"
 #: A test that came without a readable value in more than this share of its training findings may do so again.
 USUALLY_BARE = 0.05
-#: A test is routine if a training record had this many findings of it, on average.
-ROUTINE = 0.8
 
 
 @dataclass
@@ -84,8 +82,7 @@ class Reading:
         missed |= self._codes(rows[fault == Fault.VALUE], if_value_needed=True)
         missed |= self._codes(rows[fault == Fault.NO_VALUE], if_value_needed=True) - read
         if not np.isnan(self.record.numeric_value[rows[fault == Fault.CODE]]).all():
-            usual = vocabulary.code_frequencies
-            missed |= {code for code in vocabulary.valued_codes - read if usual[code] >= ROUTINE and code != BIRTH}
+            missed |= vocabulary.routine_tests - read
         return missed
 
     def _codes(self, rows: np.ndarray, if_value_needed: bool = False) -> set[str]:
@@ -93,11 +90,15 @@ class Reading:
         return {self.vocabulary.concepts[concept - FIRST_CONCEPT_ID].code for concept in concepts}
 
     def _needs_value(self, bare: int) -> bool:
-        """Whether the code of this bare concept nearly always had a readable value in training."""
+        """Whether the code of this bare concept nearly always had a readable value in training.
+
+        An occasional test whose results are words does not count: like a rare code, a rare word is to be expected.
+        """
         vocabulary = self.vocabulary
         concept = vocabulary.concepts[bare - FIRST_CONCEPT_ID]
         usual = USUALLY_BARE * vocabulary.code_frequencies[concept.code]
-        return concept.type != "drug" and vocabulary.frequencies[bare] <= usual
+        is_relied_on = vocabulary.has_numbers(concept.code) or concept.code in vocabulary.routine_tests
+        return is_relied_on and concept.type != "drug" and vocabulary.frequencies[bare] <= usual
 
 
 def _find(vocabulary: EhrVocabulary, code: str, unit: str, text: str, number: float | None) -> tuple[int, Fault]:

@@ -131,7 +131,9 @@ def as_times(column: Any, name: str, clock: time = END_OF_DAY) -> tuple[np.ndarr
         if not isinstance(moment, datetime):
             moments[value] = datetime.combine(moment, clock)
         elif moment.tzinfo is not None:
-            moments[value] = moment.astimezone(UTC).replace(tzinfo=None)
+            with suppress(OverflowError):  # The years 1 and 9999, which stand for an open end, have no room to move.
+                moment = moment.astimezone(UTC)
+            moments[value] = moment.replace(tzinfo=None)
     return np.array([moments.get(value) for value in given], dtype=TIME), zones
 
 

@@ -24,6 +24,8 @@ STATISTICS = ("last", "first", "least", "greatest", "mean", "sd", "sum", "change
 NUM_QUANTILES = 64
 #: A value is implausible this many widths of the training range outside it. An age is, much sooner.
 VALUE_MARGIN, AGE_MARGIN = 2.0, 0.05
+#: A test is routine if this share of training records have it.
+ROUTINE = 0.9
 
 TRENDS = ("falling", "rising")
 #: The qualifiers of each scale. Without a reference range a level is relative to the cohort, and never "normal".
@@ -85,7 +87,8 @@ class EhrVocabulary:
 
     Args:
         concepts: The concepts, in the order of their ids.
-        arrays: Any of `edges`, `quantiles`, `extremes` and `frequencies`. The others start empty.
+        arrays: Any of `edges`, `quantiles`, `extremes`, `frequencies` and `code_shares`. The others start empty.
+            The last is `(concepts,)`, the share of training records that have each concept's code.
         aliases: Another site's codes, each with the known code that it stands for.
         tree: A hierarchy whose nodes are all concepts. An unknown code is read as its nearest ancestor in it.
         min_patients: Each name and number is shared by, or averaged over, this many training patients. None for a
@@ -128,6 +131,7 @@ class EhrVocabulary:
             "edges": np.full((len(rows), 4), np.nan, np.float32),
             "quantiles": np.full((len(rows), len(STATISTICS), NUM_QUANTILES), np.nan, np.float32),
             "extremes": np.full((len(rows), 2), np.nan, np.float32),
+            "code_shares": np.full(len(rows), np.nan, np.float32),
             "frequencies": np.zeros(len(self.findings), np.float32),
         } | (arrays or {})
         self.edges, self.quantiles = self.arrays["edges"], self.arrays["quantiles"]
@@ -184,11 +188,23 @@ class EhrVocabulary:
         return totals
 
     @cached_property
-    def plausible_ranges(self) -> np.ndarray:
-        """`(concepts, 2)`: a value outside these is unlike any in training. NaN where there is no limit."""
+    def routine_tests(self) -> set[str]:
+        """The codes with values that nearly every training record had. Format 1 can only tell by its frequencies."""
+        shares = zip(self.concepts, self.arrays["code_shares"][FIRST_CONCEPT_ID:].tolist(), strict=True)
+        usual = {c.code for c, share in shares if np.nan_to_num(share, nan=self.code_frequencies[c.code]) >= ROUTINE}
+        return usual & self.valued_codes - {BIRTH}
+
+    @property
+    def seen_ranges(self) -> np.ndarray:
+        """`(concepts, 2)`, the least and the greatest of the stored values. Format 1 has no `extremes` among them."""
         least, greatest = self.quantiles[:, STATISTICS.index("least")], self.quantiles[:, STATISTICS.index("greatest")]
         seen = np.column_stack([self.extremes, self.edges, least[:, 0], greatest[:, -1]])
-        low, high = np.fmin.reduce(seen, axis=1), np.fmax.reduce(seen, axis=1)
+        return np.stack([np.fmin.reduce(seen, axis=1), np.fmax.reduce(seen, axis=1)], axis=1)
+
+    @cached_property
+    def plausible_ranges(self) -> np.ndarray:
+        """`(concepts, 2)`: a value outside these is unlike any in training. NaN where there is no limit."""
+        low, high = self.seen_ranges.T
         with np.errstate(over="ignore", invalid="ignore"):
             width = np.where(high > low, high - low, np.maximum(abs(high), 1))
             ranges = np.stack([low - VALUE_MARGIN * width, high + VALUE_MARGIN * width], axis=1)
@@ -214,6 +230,10 @@ class EhrVocabulary:
             return known
         nearest = self.tree.find(code) if self.tree else []
         return self.tree.codes[nearest[0]] if self.tree and nearest else code
+
+    def has_numbers(self, code: str) -> bool:
+        """Whether the model reads the numbers of the known `code`, in any unit."""
+        return code in self._units
 
     def known_unit(self, code: str, unit: str) -> str | None:
         """The unit of the known `code` that `unit` is a spelling of. With no unit, a test's only one is assumed."""

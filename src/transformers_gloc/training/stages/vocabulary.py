@@ -81,16 +81,21 @@ def _fit_scales(vocabulary: EhrVocabulary, store: CaseStore, patient_of: dict[in
 def _fit_frequencies(
     vocabulary: EhrVocabulary, store: CaseStore, patient_of: dict[int, int], settings: Vocabulary
 ) -> None:
-    """Fill in the share of records that have each finding. It stays 0 for a finding of too few patients."""
+    """Fill in the share of records that have each finding and each code. It is 0 for a finding of too few patients."""
     patients, latest = np.zeros(len(vocabulary), np.int64), np.full(len(vocabulary), -1)
+    codes = np.unique(["", "", *(concept.code for concept in vocabulary.concepts)], return_inverse=True)[1]
+    records_of_code = np.zeros(vocabulary.num_concepts)
     for record in sorted(patient_of, key=patient_of.__getitem__):
         tokens = make_positions(
             store.events(record), vocabulary, settings.pool_events, settings.max_positions
         ).token_ids
         vocabulary.frequencies[tokens] += 1
+        records_of_code[codes[vocabulary.concept_of[tokens]]] += 1
         patients[tokens] += latest[tokens] != patient_of[record]
         latest[tokens] = patient_of[record]
     vocabulary.frequencies[:] *= (patients >= settings.min_patients) / len(patient_of)
+    is_shared = np.bincount(codes[vocabulary.concept_of], vocabulary.frequencies) > 0
+    vocabulary.arrays["code_shares"][:] = records_of_code[codes] * is_shared[codes] / len(patient_of)
 
 
 def level_edges(values: np.ndarray) -> np.ndarray:
