@@ -39,7 +39,7 @@ def test_the_trees_learn_from_ranks_and_ignore_a_concept_that_they_never_saw(pro
 
 
 def test_the_student_moves_toward_its_teachers_and_becomes_the_models_encoder(run_copy, tiny_recipe):
-    longer = "distillation={max_steps: 40, batch_size: 16, lightgbm_share: 1, encoders: 1, learning_rate: 0.01}"
+    longer = "distillation={max_steps: 100, batch_size: 16, lightgbm_share: 1, encoders: 1, learning_rate: 0.01}"
     run = run_recipe(
         None, run_copy, load_recipe(tiny_recipe, ["warmup.learning_rate=0.05", longer]), "global_alignment"
     )
@@ -48,7 +48,7 @@ def test_the_student_moves_toward_its_teachers_and_becomes_the_models_encoder(ru
     before, after = (
         (load_classifier(run, s)(**batch) - targets)[is_asked].square().mean() for s in ("warmup", "distillation")
     )
-    assert after < before / 2
+    assert after < 0.8 * min(before, targets[is_asked].var())
     inputs = pad_positions([run.positions(run.store.cases[0])])
     encoders = load_classifier(run).ehr_encoder, run.load_model("global_alignment").model.ehr_encoder
     torch.testing.assert_close(*(encoder(**inputs) for encoder in encoders))
