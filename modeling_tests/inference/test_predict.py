@@ -40,6 +40,34 @@ def test_every_goes_through_each_stay(tiny_run, predict):
     assert_the_pipelines_answers(tiny_run, rows[::20], task="mortality")
 
 
+def test_a_forecast_gets_a_row_for_each_horizon_and_says_how_it_was_understood(tiny_run, predict):
+    forecast = ["--event", "serum sodium", "--below", 135, "--within", "12h", "--within", "1d"]
+    rows = predict(*forecast, "--every", "3d", "--explain")
+    for horizon, own in (("12h", rows[::2]), ("1d", rows[1::2])):
+        assert len({row["question"] for row in own}) == 1 and "135" in own[0]["question"]
+        answered = [row for row in own if row["answer"]]
+        assert_the_pipelines_answers(tiny_run, answered[::20], event="serum sodium", below=135, within=horizon)
+    assert "--every" in predict(*forecast, fails=True) and "unit" in predict(*forecast[:5], 12, fails=True)
+    case = ["--subject", rows[0]["source_id"], "--at", rows[0]["prediction_time"] + timedelta(hours=9)]
+    shown = " ".join(gloc("explain", tiny_run.out, tiny_run.out / "data", *case, *forecast).split())
+    assert rows[0]["question"] in shown and rows[1]["question"] in shown
+
+
+def test_embed_writes_the_pipelines_vector_for_each_case(tiny_run, tmp_path):
+    arguments = ["embed", tiny_run.out, tiny_run.out / "data", "--out"]
+    gloc(*arguments, tmp_path / "all.parquet")
+    rows = pq.read_table(tmp_path / "all.parquet").to_pylist()
+    vectors = {(row["subject_id"], str(row["prediction_time"])): row["embedding"] for row in rows}
+    labels = [case for task in tiny_run.dataset.tasks for case in tiny_run.dataset.labels(task).to_pylist()]
+    assert len(vectors) == len(rows) and {(c["subject_id"], str(c["prediction_time"])) for c in labels} <= set(vectors)
+    _, record = next(tiny_run.dataset.records([rows[0]["subject_id"]]))
+    expected = load_pipeline(tiny_run.out).embed(record=record, prediction_time=rows[0]["prediction_time"])
+    assert rows[0]["embedding"] == pytest.approx(expected, abs=1e-4)
+    gloc(*arguments, tmp_path / "one.csv", "--task", "mortality")
+    subject, _, time, *numbers = (tmp_path / "one.csv").read_text().splitlines()[1].split(",")
+    assert list(map(float, numbers)) == pytest.approx(vectors[int(subject), time], abs=1e-4)
+
+
 def test_an_open_stay_is_followed_to_its_last_event(tmp_path):
     from transformers_gloc import prepare
 

@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 from datetime import datetime, timedelta
@@ -10,7 +11,7 @@ from modeling_tests.evaluation.browser import FLAGS, Page
 from transformers_gloc.evaluation.reports.formatting import percent
 from transformers_gloc.inference.loading import load_pipeline
 
-FORECAST = "Will this patient's serum sodium be low in the next 24 hours?"
+FORECAST = "Will serum sodium fall below 135 within 12 hours?"
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +56,19 @@ def test_bad_input_gets_a_page_that_names_the_cause_and_keeps_text_as_text(addre
         shown = Page(response.text)
         assert response.status_code == status and not shown.count("img")
         assert markup in shown.text or markup in shown.values("value")
+
+
+def test_ask_takes_a_forecast_and_every_question_on_offer_is_answered(address, tiny_run):
+    subject, record = next(tiny_run.dataset.records(tiny_run.dataset.labels("mortality")["subject_id"][:1]))
+    offered = [
+        attributes["value"]
+        for tag, attributes in Page(get(address, "/patient", id=subject).text).elements
+        if tag == "option"
+    ]
+    assert len(offered) > 10 and all(get(address, "/patient", id=subject, question=q).is_success for q in offered[3::9])
+    body = {"record": record.slice(0, 20).to_pylist(), "event": "death", "within": ["1d", "2d"], "explain": False}
+    body = json.loads(json.dumps(body, default=str))
+    assert httpx.post(f"{address}/ask", json=body, trust_env=False).json() == load_pipeline(tiny_run.out)(**body)
 
 
 def test_a_user_finds_a_patient_asks_a_forecast_moves_the_time_and_follows_a_bullet(address, tiny_run, page):

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -16,9 +17,8 @@ SECONDS_BETWEEN_LOG_LINES = 20
 def progress(items: Iterable[Any] | None, description: str, total: int | None = None, delay: float = 0) -> tqdm:
     """A bar that appears after `delay` seconds. In a log file it is redrawn seldom, and a notebook gets a widget."""
     in_notebook = Console().is_jupyter
-    bar, interval = tqdm, 0.2 if in_notebook or sys.stderr.isatty() else SECONDS_BETWEEN_LOG_LINES
-    if in_notebook and find_spec("ipywidgets"):
-        from tqdm.notebook import tqdm as bar
+    interval = 0.2 if in_notebook or sys.stderr.isatty() else SECONDS_BETWEEN_LOG_LINES
+    bar = import_module("tqdm.notebook").tqdm if in_notebook and find_spec("ipywidgets") else tqdm
     options = {"mininterval": interval, "maxinterval": 60, "delay": delay, "disable": not is_main()}
     return bar(items, desc=f"  {description}", total=total, dynamic_ncols=True, **options)
 

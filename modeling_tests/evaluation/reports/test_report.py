@@ -5,13 +5,15 @@ from xml.etree import ElementTree
 import numpy as np
 import pyarrow as pa
 import pytest
+from rich.console import Console
 
 from modeling_tests.evaluation.browser import Page, open_in_chromium
 from modeling_tests.evaluation.predictions import noisy_predictions, prediction_table
 from transformers_gloc.data import prepare
 from transformers_gloc.data.simulator import simulate
-from transformers_gloc.evaluation.metrics.scores import score_predictions
+from transformers_gloc.evaluation.metrics.scores import METRICS, metric_row, score_predictions
 from transformers_gloc.evaluation.reports.report import write_report
+from transformers_gloc.evaluation.reports.terminal import print_results
 
 SCRIPT = "<script>document.body.remove()</script>"
 SUBJECTS = pa.array(np.arange(400) + 9223298823261397000)
@@ -89,3 +91,17 @@ def test_a_tiny_split_still_gives_a_report(tmp_path, labels):
     write_report(path, title="Tiny", metrics=metrics, predictions=predictions, audit={}, curves={}, demographics=PEOPLE)
     text = Page(path.read_text(encoding="utf-8")).text
     assert ("GRU 0.500" if any(labels) else "GRU not defined") in text and "Mean over tasks" not in text
+
+
+def test_a_time_to_event_has_tables_of_its_own(tmp_path):
+    predictions = {"direct": {"died": noisy_predictions(400)}}
+    metrics = [*score_predictions(predictions, 20), metric_row("forecast", "died", "concordance", 0.789)]
+    metrics += [metric_row("forecast", "died within 5 years", name, 0.654, 0.6, 0.7) for name in METRICS]
+    (tmp_path / "metrics.json").write_text(json.dumps(metrics))
+    shown = {"metrics": metrics, "predictions": predictions, "audit": {}, "curves": {}, "demographics": PEOPLE}
+    write_report(tmp_path / "report.html", title="Deaths", **shown)
+    text = Page((tmp_path / "report.html").read_text(encoding="utf-8")).text
+    assert "Died: concordance 0.789" in text and "Died within 5 years 0.654 0.600 to 0.700" in text
+    assert "Mean over tasks" not in text and "Every figure" not in text
+    print_results(console := Console(record=True, width=80), tmp_path)
+    assert "time to event forecast died within 5 years 0.654 (0.600–0.700)" in " ".join(console.export_text().split())

@@ -1,7 +1,7 @@
 """The commands that put a dataset to a finished model."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 
 OutFile = Annotated[Path, Option(help="A .parquet, .csv or .jsonl file.")]
 Every = Annotated[str | None, Option(metavar="SPAN", help="Ask through each stay at this interval, such as 1h.")]
+Event = Annotated[str | None, Option(help="An event to forecast: a code, a name, death, discharge or admission.")]
+Below = Annotated[str | None, Option(metavar="LIMIT", help="For a test: the limit that it may fall below.")]
+Above = Annotated[str | None, Option(metavar="LIMIT", help="For a test: the limit that it may rise above.")]
+Within = Annotated[list[str] | None, Option(metavar="SPAN", help="The forecast's horizon, such as 12h. Repeatable.")]
 CaseFile = Annotated[Path | None, Option(metavar="FILE", help="Ask at each subject_id and prediction_time of a table.")]
 
 
@@ -30,6 +34,10 @@ def predict(
     out: OutFile,
     task: TaskName = None,
     question: Question = None,
+    event: Event = None,
+    below: Below = None,
+    above: Above = None,
+    within: Within = None,
     at: At = None,
     every: Every = None,
     cases: CaseFile = None,
@@ -38,14 +46,11 @@ def predict(
 ) -> None:
     """Answer for every stay that has reached the task's prediction time, or at the times that you give."""
     from ..inference.adaptation import adapt
-    from ..inference.batching import find_question
     from ..inference.predict import check_answer_file, points_to_ask, write_answers
 
     check_answer_file(out)
-    interval, questions = _interval(at, every, cases), [_given(task=task, question=question)]
-    ask = load_model(model)
-    for asked in questions:
-        find_question(ask, asked)
+    interval, ask = _interval(at, every, cases), load_model(model)
+    questions = _questions(ask, within, task=task, question=question, event=event, below=below, above=above)
     with open_dataset(data, out.parent, overrides) as dataset:
         console.print(adapt(ask, dataset).summary())
         points = _listed_points(dataset, interval, cases, out.parent, overrides)
@@ -54,7 +59,7 @@ def predict(
         unanswered = write_answers(ask, dataset, points, out, questions, explain)
     console.print(f"Wrote {len(points) * len(questions):,} cases to {out}", markup=False)
     if unanswered:
-        console.print(f"{unanswered:,} of them have no event that the model knows, and so no answer.")
+        console.print(f"{unanswered:,} of them have no answer: no known event by then, or no stay left to forecast.")
 
 
 def explain(
@@ -63,6 +68,10 @@ def explain(
     subject: Annotated[str, Option(help="The patient's id, as the source writes it.")],
     task: TaskName = None,
     question: Question = None,
+    event: Event = None,
+    below: Below = None,
+    above: Above = None,
+    within: Within = None,
     at: At = None,
     html: Annotated[Path | None, Option(help="Also write the case as a page, with a risk curve and timeline.")] = None,
     overrides: DataOverrides = None,
@@ -70,17 +79,49 @@ def explain(
     """Show one case with its evidence, and what removing each finding does to the probability."""
     from ..evaluation.reports.case_page import print_case, write_case_page
     from ..inference.adaptation import adapt
-    from ..inference.batching import find_question
     from ..inference.explain import CaseExplainer
 
-    ask, asked = load_model(model), _given(task=task, question=question)
-    find_question(ask, asked)
+    if html and len(within or ()) > 1:
+        raise InputError("A page shows one question. With --html, give --within once.")
+    ask = load_model(model)
+    questions = _questions(ask, within, task=task, question=question, event=event, below=below, above=above)
     with open_dataset(data, html.parent if html else Path(), overrides) as dataset:
         console.print(adapt(ask, dataset).summary())
-        case = CaseExplainer(ask, dataset).explain(dataset.subject_id(subject), asked, at and dataset.on_clock(at))
-    print_case(console, **case)
+        explainer, subject_id = CaseExplainer(ask, dataset), dataset.subject_id(subject)
+        cases = [explainer.explain(subject_id, asked, at and dataset.on_clock(at)) for asked in questions]
+    for case in cases:
+        console.print()
+        print_case(console, **case)
     if html:
-        write_case_page(html, **case)
+        write_case_page(html, **cases[0])
+
+
+def embed(
+    model: Model,
+    data: Source,
+    out: OutFile,
+    task: Annotated[str | None, Option(help="Only the cases of this task. By default, those of every task.")] = None,
+    at: At = None,
+    every: Every = None,
+    cases: CaseFile = None,
+    overrides: DataOverrides = None,
+) -> None:
+    """Write a vector for each case: a patient's record up to a prediction time."""
+    from ..inference.adaptation import adapt
+    from ..inference.embed import check_embedding_file, points_of_all_tasks, write_embeddings
+    from ..inference.predict import points_to_ask
+
+    check_embedding_file(out)
+    interval, ask = _interval(at, every, cases), load_model(model)
+    with open_dataset(data, out.parent, overrides) as dataset:
+        console.print(adapt(ask, dataset).summary())
+        points, at = _listed_points(dataset, interval, cases, out.parent, overrides), at and dataset.on_clock(at)
+        if points is None:
+            points = points_to_ask(ask, dataset, {"task": task}, at) if task else points_of_all_tasks(ask, dataset, at)
+        empty = write_embeddings(ask, dataset, points, out)
+    console.print(f"Wrote {len(points):,} cases to {out}", markup=False)
+    if empty:
+        console.print(f"{empty:,} of them have no event that the model knows, and so no vector.")
 
 
 def evaluate(
@@ -166,21 +207,30 @@ def _given(**keywords: Any) -> dict[str, Any]:
     return {name: value for name, value in keywords.items() if value is not None}
 
 
+def _questions(ask: "EhrQuestionAnsweringPipeline", within: list[str] | None, **keywords: Any) -> list[dict[str, Any]]:
+    """The pipeline's keywords for each horizon. A wrong question is refused here, before any data is read."""
+    from ..inference.batching import find_question
+
+    horizons = [horizon.strip() for given in within or () for horizon in given.split(",")]
+    questions = [_given(**keywords, within=horizon) for horizon in horizons] or [_given(**keywords)]
+    for question in questions:
+        find_question(ask, question)
+    return questions
+
+
 def _interval(at: datetime | None, every: str | None, cases: Path | None) -> timedelta | None:
     """The interval of `--every`, which excludes the other ways to give times."""
-    import pandas as pd
+    from ..models import RecordError
+    from ..models.question_parsing import parse_horizon
 
     if len(_given(at=at, every=every, cases=cases)) > 1:
         raise InputError("Give at most one of --at, --every and --cases.")
     if every is None:
         return None
-    try:
-        interval = pd.Timedelta(every.lower().replace("d", "D"))
-    except ValueError:
-        interval = pd.NaT
-    if not interval >= timedelta(minutes=1):
-        raise InputError(f"--every needs a minute or more, with its unit, such as 30min, 1h or 1d, and not {every!r}.")
-    return interval.to_pytimedelta()
+    with suppress(RecordError, OverflowError):
+        if (interval := timedelta(hours=parse_horizon(every))) >= timedelta(minutes=1):
+            return interval
+    raise InputError(f"--every needs a minute or more, with its unit, such as 30min, 1h or 1d, and not {every!r}.")
 
 
 def _listed_points(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data import PreparedDataset
-from ..inference.batching import answer_labels
+from ..inference.batching import answer_split
 from ..models import EhrQuestionAnsweringPipeline
 from ..progress import say
 from .durations import duration_rows
@@ -32,10 +32,13 @@ def predict_held_out(
     at_most: int | None = None,
 ) -> None:
     """Add the task's predictions for each of `systems`, which maps an answer mode to the name that it gets."""
-    points, log_odds = answer_labels(ask, dataset, task, "held_out", tuple(systems), at_most)
+    points, probabilities = [], {mode: list[float]() for mode in systems}
+    for point, spec, log_odds in answer_split(ask, dataset, task, "held_out", tuple(systems), at_most):
+        points.append(point)
+        for mode, value in log_odds.items():
+            probabilities[mode].append(spec.probability(value, mode))
     for mode, system in systems.items():
-        probabilities = [ask.processor.tasks[task].probability(value, mode) for value in log_odds[mode]]
-        into.setdefault(system, {})[task] = prediction_table(points, probabilities)
+        into.setdefault(system, {})[task] = prediction_table(points, probabilities[mode])
 
 
 @dataclass

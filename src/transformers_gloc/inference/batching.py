@@ -45,7 +45,7 @@ def batch_size(ask: EhrQuestionAnsweringPipeline) -> int:
 
 def find_question(ask: EhrQuestionAnsweringPipeline, question: Question) -> TaskSpec:
     """The question as the model understands it. Raises the pipeline's own error if it does not."""
-    return ask.processor.find_task(**{"task": None, "question": None} | question)
+    return ask.processor.find_task(**question)
 
 
 def ask_in_batches(
@@ -75,8 +75,7 @@ def read_in_batches(dataset: PreparedDataset, points: pa.Table, size: int, descr
 def with_timelines(ask: EhrQuestionAnsweringPipeline, batch: list[Asked]) -> Iterator[tuple[Asked, Timeline]]:
     """Each case with its record's timeline, which is made once for all of a patient's cases in the batch."""
     for _, group in groupby(batch, lambda asked: asked.point.subject_id):
-        cases, processor = list(group), ask.processor
-        timeline = Timeline.of(cases[0].record, processor.vocabulary, processor.current_stay_only)
+        timeline = ask.processor.timeline((cases := list(group))[0].record)
         yield from ((asked, timeline) for asked in cases)
 
 
@@ -89,6 +88,27 @@ def preprocess(ask: EhrQuestionAnsweringPipeline, batch: list[Asked], **question
     return batch
 
 
+def answer_split(
+    ask: EhrQuestionAnsweringPipeline,
+    dataset: PreparedDataset,
+    task: str,
+    split: str,
+    modes: tuple[str, ...],
+    at_most: int | None = None,
+) -> Iterator[tuple[Point, TaskSpec, dict[str, float]]]:
+    """Each labelled case that has a known event, the task as calibrated at its time, and its raw log-odds by mode.
+
+    The modes are "direct" and "reasoning". With `at_most`, a seeded sample of that many cases is answered.
+    """
+    labels = dataset.labels(task, split)
+    labels = labels.take(np.sort(np.random.default_rng(0).permutation(len(labels))[:at_most]))
+    for batch in ask_in_batches(ask, dataset, labels, f"{task}, {split}", task=task):
+        if known := [(asked.point, asked.query) for asked in batch if asked.query]:
+            by_mode = [ask.log_odds([query for _, query in known], mode) for mode in modes]
+            for (point, query), *log_odds in zip(known, *by_mode, strict=True):
+                yield point, query.task, dict(zip(modes, log_odds, strict=True))
+
+
 def answer_labels(
     ask: EhrQuestionAnsweringPipeline,
     dataset: PreparedDataset,
@@ -97,17 +117,6 @@ def answer_labels(
     modes: tuple[str, ...],
     at_most: int | None = None,
 ) -> tuple[list[Point], dict[str, list[float]]]:
-    """A split's cases that have a known event, and their raw log-odds in each of the modes "direct" and "reasoning".
-
-    With `at_most`, a seeded sample of that many cases is answered.
-    """
-    labels = dataset.labels(task, split)
-    labels = labels.take(np.sort(np.random.default_rng(0).permutation(len(labels))[:at_most]))
-    points: list[Point] = []
-    log_odds: dict[str, list[float]] = {mode: [] for mode in modes}
-    for batch in ask_in_batches(ask, dataset, labels, f"{task}, {split}", task=task):
-        points += [asked.point for asked in batch if asked.query]
-        if queries := [asked.query for asked in batch if asked.query]:
-            for mode in modes:
-                log_odds[mode] += ask.log_odds(queries, mode)
-    return points, log_odds
+    """The cases of `answer_split`, and for each mode their raw log-odds."""
+    answers = [(point, log_odds) for point, _, log_odds in answer_split(ask, dataset, task, split, modes, at_most)]
+    return [point for point, _ in answers], {mode: [log_odds[mode] for _, log_odds in answers] for mode in modes}

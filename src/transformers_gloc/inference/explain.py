@@ -13,7 +13,7 @@ from ..data import PreparedDataset
 from ..data.case_lists import stay_spans
 from ..errors import InputError
 from ..models import EhrQuestionAnsweringPipeline
-from .batching import Asked, Point, Question, find_question, preprocess
+from .batching import Asked, Point, Question, preprocess
 from .predict import points_to_ask
 
 #: A risk curve has a point every whole number of hours, and about this many at most.
@@ -52,7 +52,10 @@ class CaseExplainer:
 
     def own_time(self, subject_id: int, question: Question) -> datetime:
         """The task's prediction time in the patient's latest stay that has reached it."""
-        points = points_to_ask(self.ask, self.dataset, question, None).filter(pc.field("subject_id") == subject_id)
+        try:
+            points = points_to_ask(self.ask, self.dataset, question, None).filter(pc.field("subject_id") == subject_id)
+        except InputError:
+            raise InputError("This question has no time of its own in this source. Give one with --at.") from None
         if (time := pc.max(points["prediction_time"]).as_py()) is None:
             raise InputError("No stay of this patient has reached the time of this question. Give one with --at.")
         return time
@@ -68,13 +71,12 @@ class CaseExplainer:
             at: The prediction time. By default, that of the question's task.
             whole_stay: Whether the risk curve goes on past the prediction time, to the end of the stay.
         """
-        worded, record = find_question(self.ask, question).question, self.record(subject_id)
-        at = at or self.own_time(subject_id, question)
+        record, at = self.record(subject_id), at or self.own_time(subject_id, question)
         result = self.ask(record=record, prediction_time=at, **question)
         start, end = self.stay_at(subject_id, at) or (at, at)
         return {
             "subject": self.dataset.source_ids([subject_id])[0],
-            "question": result.get("question", worded),
+            "question": result["question"],
             "prediction_time": at,
             "result": result,
             "record": record,

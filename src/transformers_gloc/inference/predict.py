@@ -51,12 +51,18 @@ EXPLANATION_FIELDS = [("reasoning", pa.string()), ("evidence", pa.list_(BULLET))
 def points_to_ask(
     ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, question: Question, at: datetime | None
 ) -> pa.Table:
-    """Each stay at the time of the question's task or, with `at`, everyone who is in hospital at that time."""
+    """Each stay at the time of the question's task or, with `at`, everyone who is in hospital at that time.
+
+    The rows of a wide table are cases of any question.
+    """
     spec = find_question(ask, question)
     name = next((name for name, known in ask.processor.tasks.items() if known is spec), None)
-    if name is None and at is None:
-        raise InputError("This question has no time of its own. Give one with --at, --every or --cases.")
-    return dataset.prediction_points(Task(name or "", spec.question, spec.anchor, spec.hours), at)  # type: ignore[arg-type]
+    try:
+        return dataset.prediction_points(Task(name or "", spec.question, spec.anchor, spec.hours), at)  # type: ignore[arg-type]
+    except InputError:
+        if name is None and at is None:
+            raise InputError("This question has no time of its own. Give one with --at, --every or --cases.") from None
+        raise
 
 
 def check_answer_file(out: Path) -> None:

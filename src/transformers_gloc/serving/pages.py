@@ -2,7 +2,8 @@
 
 import asyncio
 import math
-from datetime import datetime
+from contextlib import suppress
+from datetime import datetime, timedelta
 from importlib.resources import files
 from typing import Annotated, Any, Literal
 from urllib.parse import urlencode
@@ -16,24 +17,42 @@ from ..errors import InputError
 from ..evaluation.reports.case_page import page_values
 from ..evaluation.reports.formatting import percent, readable
 from ..evaluation.reports.templates import environment
+from ..inference.batching import find_question
 from ..inference.explain import CaseExplainer
-from ..models import RecordError
+from ..models import EhrQuestionAnsweringPipeline, RecordError
 from .batcher import Batcher
 from .patient_list import PatientList
 
-PATIENTS_A_PAGE = 50
+PATIENTS_A_PAGE, EXAMPLES_A_KIND = 50, 30
 #: A list that takes longer to score shows its progress instead, and reloads itself.
 SECONDS_TO_WAIT = 2
 Order = Literal["risk", "-risk", "patient", "-patient", "time", "-time"]
 
 
-def render(template: str, status: int = 200, **values: Any) -> HTMLResponse:
-    values = {"percent": percent, "readable": readable, "address": _address} | values
+def render(template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
+    values = {"percent": percent, "readable": readable, "address": _address, "middle_of": middle_of} | values
     return HTMLResponse(environment(__package__).get_template(template).render(values), status)
+
+
+def middle_of(stay: tuple[datetime, datetime]) -> datetime:
+    """The middle of a stay, at a whole number of hours from its start."""
+    return stay[0] + timedelta(hours=(stay[1] - stay[0]) // timedelta(hours=2))
 
 
 def _address(path: str, **query: Any) -> str:
     return f"{path}?{urlencode({name: value for name, value in query.items() if value})}"
+
+
+def example_forecasts(ask: EhrQuestionAnsweringPipeline) -> list[str]:
+    """Questions to pick from, in the model's own words: some of each kind of event that it can forecast."""
+    names, worded = ask.processor.forecasts.names if ask.processor.forecasts else {}, []
+    for kind, events in sorted(names.items(), key=lambda item: item[0] != "test"):
+        for event in events[:EXAMPLES_A_KIND]:
+            question = f"Will {event} be high within 24 hours?" if kind == "test" else None
+            with suppress(RecordError):
+                keywords = {"question": question} if question else {"event": event, "within": "24h"}
+                worded.append(find_question(ask, {"question": find_question(ask, keywords).question}).question)
+    return worded
 
 
 class Pages:
@@ -43,6 +62,7 @@ class Pages:
         self.batcher, self.dataset, self.tasks = batcher, dataset, batcher.ask.processor.tasks
         self.explainer = CaseExplainer(batcher.ask, dataset)
         self.first_task = "mortality" if "mortality" in self.tasks else next(iter(self.tasks))
+        self.examples = example_forecasts(batcher.ask)
         self._lists: dict[str, PatientList] = {}
 
     def router(self) -> APIRouter:
@@ -85,7 +105,7 @@ class Pages:
             time = self._given_time(at) if at else self._default_time(subject, asked)
         except InputError as error:
             return render("problem.html.jinja", 422, problem=str(error))
-        controls = {"subject": name, "asked": question, "at": time, "tasks": self.tasks}
+        controls = {"subject": name, "asked": question, "at": time, "tasks": self.tasks, "examples": self.examples}
         controls |= {"stays": self.explainer.stays(subject), "stay": self.explainer.stay_at(subject, time)}
         try:
             case = page_values(**self.explainer.explain(subject, asked, time, whole_stay=True))
@@ -102,10 +122,10 @@ class Pages:
         return self.dataset.on_clock(time) if time.tzinfo else time
 
     def _default_time(self, subject: int, asked: dict[str, str]) -> datetime:
-        """The task's own time or, failing that, the end of the latest stay or of the record."""
+        """The task's own time or, failing that, the middle of the latest stay or the end of the record."""
         try:
             return self.explainer.own_time(subject, asked)
         except (RecordError, InputError):
-            stays = self.explainer.stays(subject)
-            last = stays[-1][1] if stays else pc.max(self.explainer.record(subject)["time"]).as_py()
-            return last or self.dataset.end_of_source
+            if stays := self.explainer.stays(subject):
+                return middle_of(stays[-1])
+            return pc.max(self.explainer.record(subject)["time"]).as_py() or self.dataset.end_of_source

@@ -10,7 +10,7 @@ from .guard import MAX_BODY_BYTES
 MAX_HORIZONS = 100
 Text = Annotated[str, Field(max_length=2000)]
 Cell = Annotated[str, Field(max_length=MAX_BODY_BYTES)] | int | float | bool | None
-Horizons = Annotated[list[Text | float], Field(min_length=1, max_length=MAX_HORIZONS)]
+Horizons = Annotated[list[Text], Field(min_length=1, max_length=MAX_HORIZONS)]
 
 
 class Ask(BaseModel):
@@ -23,9 +23,9 @@ class Ask(BaseModel):
     task: Text | None = Field(None, description="A task that the model was trained on.")
     question: Text | None = Field(None, description="A task's question, or a forecast in words.")
     event: Text | None = Field(None, description="What to forecast: a code, a name, death, discharge or admission.")
-    below: FiniteFloat | None = Field(None, description="For a test, the limit that it may fall below.")
-    above: FiniteFloat | None = Field(None, description="For a test, the limit that it may rise above.")
-    within: Text | float | Horizons | None = Field(None, description="Such as `12h`. A list gives a list of answers.")
+    below: FiniteFloat | Text | None = Field(None, description="For a test, the limit that it may fall below.")
+    above: FiniteFloat | Text | None = Field(None, description="For a test, the limit that it may rise above.")
+    within: Text | Horizons | None = Field(None, description="Such as `12h`. A list gives a list of answers.")
     explain: bool | None = Field(None, description="False gives the probability alone, without evidence.")
     effects: bool | None = Field(None, description="Adds `direct_probability`.")
     grounded: bool | None = Field(None, description="False decodes freely, so a bullet may be unsupported.")

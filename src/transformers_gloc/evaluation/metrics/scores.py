@@ -20,6 +20,8 @@ METRICS = ("auroc", "auprc", "brier", "calibration_error")
 CALIBRATION_BINS = 10
 #: The task of a figure that is taken over the cases of all tasks together.
 POOLED = "all"
+#: The system of the rows that score a time to event. Its tasks are named as in "died within 5 years".
+FORECAST = "forecast"
 _WEIGHTS_AT_ONCE = 200_000
 #: A bootstrap weighs at most this many cases over all its resamples and systems, but has at least that many resamples.
 MAX_WEIGHTS, MIN_RESAMPLES = 300_000_000, 200

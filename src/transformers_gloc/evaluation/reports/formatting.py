@@ -53,7 +53,9 @@ def with_interval(row: dict) -> str:
     """A row of metrics.json, as in "0.871 (0.855–0.886)"."""
     if row["value"] is None:
         return "undefined"
-    return figure(row["value"]) + ("" if row["low"] is None else f" ({figure(row['low'])}–{figure(row['high'])})")
+    signed = " - " in row.get("system", "")
+    bounds = [figure(row[end], signed) for end in ("low", "high") if row[end] is not None]
+    return figure(row["value"], signed) + (f" ({(' to ' if signed else '–').join(bounds)})" if bounds else "")
 
 
 def limit_notes(metrics: list[dict]) -> list[str]:

@@ -10,7 +10,7 @@ from ...data.etl.leakage import describe_leak, leaks_of
 from ...progress import progress
 from ..metrics import subgroups
 from ..metrics.decisions import CALIBRATION_METRICS, operating_points
-from ..metrics.scores import METRICS, POOLED, Cases
+from ..metrics.scores import FORECAST, METRICS, POOLED, Cases
 from . import plots
 from .formatting import figure, limit_notes, percent, readable
 from .templates import write_page
@@ -42,7 +42,11 @@ def write_report(
         demographics: `subject_id`, `sex` and `birth`; the last two may be null.
         drivers: For each task, the findings that most drive its answers, as `find_drivers` gives them.
     """
-    results, differences, others = _arrange(metrics)
+    results, differences, others = _arrange([row for row in metrics if row["system"] != FORECAST])
+    forecasts: dict[str, dict[str, dict]] = defaultdict(dict)
+    for row in metrics:
+        if row["system"] == FORECAST:
+            forecasts[row["task"]][row["metric"]] = row
     facts = {metric: others.pop(metric, {}) for metric in (*_FACTS, *CALIBRATION_METRICS)}
     thresholds = {task: row["value"] for task, row in facts["threshold"].get("model", {}).items()}
     featured = [system for system in _FEATURED if system in predictions] or list(predictions)[: len(_FEATURED)]
@@ -78,6 +82,7 @@ def write_report(
         headline={system: row for system, row in aurocs.get(overall, {}).items() if system in featured},
         interval_plot=plots.interval_plot(aurocs) if aurocs else None,
         details=details,
+        forecasts=dict(forecasts),
         drivers={task: findings for task, findings in (drivers or {}).items() if findings},
         facts=facts,
         calibration_metrics=CALIBRATION_METRICS,

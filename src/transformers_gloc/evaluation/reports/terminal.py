@@ -7,19 +7,26 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from ..metrics.scores import POOLED
+from ..metrics.scores import FORECAST, POOLED
 from .formatting import with_interval
 
 
 def print_table(console: Console, title: str, cells: dict[tuple[str, str], str]) -> None:
-    """One row for each system and one column for each task, from `cells[system, task]`."""
-    systems, tasks = (list(dict.fromkeys(key[axis] for key in cells)) for axis in (0, 1))
-    table = Table(Column("system", overflow="fold"), *tasks, title=title, title_justify="left", box=None)
-    table.min_width = len(title)
-    table.columns[0].no_wrap = not any(" - " in system for system in systems)  # A difference has a long name.
-    for system in systems:
-        table.add_row(Text(system), *(cells.get((system, task), "") for task in tasks))
-    console.print(table)
+    """One row for each system and one column for each task, from `cells[system, task]`.
+
+    The horizons of a time to event are many, so they get a table of their own with one row each.
+    """
+    by_system = {key: cell for key, cell in cells.items() if key[0] != FORECAST}
+    by_horizon = {(task, system): cell for (system, task), cell in cells.items() if system == FORECAST}
+    for heading, part in (("system", by_system), ("time to event", by_horizon)):
+        rows, columns = (list(dict.fromkeys(key[axis] for key in part)) for axis in (0, 1))
+        # A paired difference has a long name, which may wrap.
+        first = Column(heading, overflow="fold", no_wrap=not any(" - " in row for row in rows))
+        table = Table(first, *columns, title=title, title_justify="left", box=None, min_width=len(title))
+        for row in rows:
+            table.add_row(Text(row), *(part.get((row, column), "") for column in columns))
+        if rows:
+            console.print(table)
 
 
 def print_results(console: Console, folder: Path) -> None:

@@ -52,7 +52,9 @@ def find_phenotypes(visits: Visits, hierarchy: Hierarchy, settings: Classes) -> 
                 f"No training patient is in the cohort {name} ({', '.join(codes)}). "
                 f"This source's codes look like {', '.join(visits.codes[:: len(visits.codes) // 3 + 1])}."
             )
-    kept = np.flatnonzero((counts >= settings.min_patients) | (np.arange(len(names)) < len(settings.cohorts)))
+    kept = np.flatnonzero(
+        (visits.training_people(members) >= settings.min_patients) | (np.arange(len(names)) < len(settings.cohorts))
+    )
     if not len(kept):
         raise InputError(
             f"No CCSR class has {settings.min_patients} training patients. CCSR needs ICD codes; "

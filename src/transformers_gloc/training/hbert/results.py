@@ -20,7 +20,7 @@ from .study import Study
 RESULTS = ("models", "embeddings.parquet", "candidates.parquet", "metrics.json", "report.html")
 
 
-def _save(study: Study, model_class: Any, loop: str, folder: Path) -> dict[str, Any]:
+def _save(study: Study, model_class: Any, loop: str, folder: Path) -> dict[Any, Any]:
     """Each system's model from the end of `loop`, which is saved in `folder` with its processor."""
     models = {name: model_class.from_pretrained(study.folder(f"{name}_{loop}")) for name in study.settings.systems}
     for system, model in models.items():

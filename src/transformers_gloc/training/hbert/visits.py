@@ -12,6 +12,7 @@ from scipy import sparse
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from ...data import PreparedDataset
+from ...data.aggregates import patient_numbers
 from ...data.hierarchies import Hierarchy
 from ...errors import InputError
 
@@ -35,7 +36,8 @@ _VISITS = """
 class Visits:
     """`has_code` is `(visits, codes)`. `patient` is each visit's row in `subject_ids` and `splits`.
 
-    `sizes` counts each visit's codes and their ancestors.
+    `sizes` counts each visit's codes and their ancestors. `people` numbers the person behind each of `subject_ids`,
+    since one person can be several subjects.
     """
 
     codes: list[str]
@@ -44,6 +46,7 @@ class Visits:
     subject_ids: np.ndarray
     splits: np.ndarray
     sizes: np.ndarray
+    people: np.ndarray
 
     def rows(self, split: str) -> np.ndarray:
         return np.flatnonzero(self.splits[self.patient] == split)
@@ -58,8 +61,15 @@ class Visits:
         rows = np.arange(len(self.patient))
         return sparse.csr_array((np.ones(len(rows), np.float32), (self.patient, rows)))
 
+    def training_people(self, has: sparse.csr_array) -> np.ndarray:
+        """For each column of `has (subjects, columns)`, how many distinct people of the training split have it."""
+        rows = np.flatnonzero(self.splits == "train")
+        shape = self.people.max() + 1, len(self.people)
+        of_people = sparse.csr_array((np.ones(len(rows), np.float32), (self.people[rows], rows)), shape)
+        return ((of_people @ has) > 0).sum(axis=0)
+
     def training_codes(self, min_patients: int) -> list[str]:
-        patients = ((self.of_patients[self.splits == "train"] @ self.has_code) > 0).sum(axis=0)
+        patients = self.training_people(self.of_patients @ self.has_code)
         return [self.codes[number] for number in np.flatnonzero(patients >= min_patients)]
 
 
@@ -82,7 +92,8 @@ def read_visits(dataset: PreparedDataset, hierarchy: Hierarchy, types: Sequence[
     codes = table["code"].to_pylist()
     nodes = MultiLabelBinarizer(sparse_output=True).fit_transform(map(hierarchy.with_ancestors, codes))
     sizes = np.diff((has_code @ nodes).indptr)
-    visits = Visits(codes, has_code, patient, subject_ids, found["split"].to_numpy()[first], sizes)
+    splits, people = found["split"].to_numpy()[first], patient_numbers(dataset, subject_ids)
+    visits = Visits(codes, has_code, patient, subject_ids, splits, sizes, people)
     if not len(visits.rows("train")):
         raise InputError(f"No training patient of {dataset.name} has a {' or '.join(types)} code.")
     return visits
