@@ -9,6 +9,8 @@ from .dataset import PreparedDataset
 
 #: A name, a text or a number of fewer patients may identify one, and is never stored.
 MIN_PATIENTS = 5
+#: Where in its step a rounded average lies. The middle is a round number, and so often by chance a patient's own.
+_OFF_CENTRE = 0.4871
 
 
 def patient_numbers(dataset: PreparedDataset, subject_ids: ArrayLike) -> np.ndarray:
@@ -33,7 +35,7 @@ def shared_quantiles(
         `(k,)` float32 in ascending order, or all NaN if fewer than `min_patients` patients have a value.
 
     Example:
-        >>> shared_quantiles([135] * 5 + [140] * 5 + [171], range(11), [0.1, 0.5, 1]).tolist()
+        >>> shared_quantiles([135] * 5 + [140] * 5 + [171], range(11), [0.1, 0.5, 1]).round().tolist()
         [135.0, 140.0, 146.0]
     """
     numbers, shares = np.asarray(values, np.float32), np.asarray(probabilities)
@@ -84,4 +86,4 @@ def _average_around(middle: int, numbers: np.ndarray, owners: np.ndarray, min_pa
             break
         width += (width + 1) // 2
     step = 2.0 ** math.floor(math.log2((window[-1] - window[0]) / 4))
-    return (math.floor(sum(of_patient.values()) / len(of_patient) / step) + 0.5) * step
+    return (math.floor(sum(of_patient.values()) / len(of_patient) / step) + _OFF_CENTRE) * step

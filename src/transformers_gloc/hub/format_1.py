@@ -27,11 +27,14 @@ def share_numbers(processor: GlocEhrProcessor) -> None:
     vocabulary = processor.vocabulary
     # Frequencies are multiples of one over the number of records, so this is at most that number.
     records = 1 / np.diff(np.unique([0, 1, *vocabulary.frequencies])).min()
-    # Averaging draws in the tails, which tell what is plausible. So their ends are kept, rounded far outwards.
+    # Averaging draws in the tails, which tell what is plausible. So their ends are kept, rounded outwards to numbers
+    # that are not round, as a round one may be a patient's own.
     low, high = vocabulary.seen_ranges.T
     with np.errstate(divide="ignore", invalid="ignore"):
         step = 2 ** np.ceil(np.log2((high - low) / 16))
-        vocabulary.extremes[:] = np.stack([np.floor(low / step), np.ceil(high / step)], 1) * step[:, None]
+        vocabulary.extremes[:] = (
+            np.stack([np.floor(low / step) - 0.013, np.ceil(high / step) + 0.013], 1) * step[:, None]
+        )
     concept_records = records * np.bincount(vocabulary.concept_of, vocabulary.frequencies)
     for concept, count in enumerate(concept_records.tolist()):
         rows, edges = vocabulary.quantiles[concept], vocabulary.edges[concept]
@@ -89,6 +92,9 @@ def replace_names(model: GlocEhrForCausalLM, processor: GlocEhrProcessor) -> int
     tree = old.tree and replace(old.tree, titles=list(old.tree.codes))
     processor.vocabulary = EhrVocabulary(concepts, old.arrays, old.aliases, tree, old.min_patients)
     processor.tasks = {name: replace(task, is_calibrated=False) for name, task in processor.tasks.items()}
+    if processor.forecasts:  # It was fine-tuned from format 1, and has kept that vocabulary.
+        for target in processor.forecasts.targets:
+            target.name = new.get(target.code, target.name)
     if processor.open_questions:  # The tokenizer is a pretrained one, by which these ids would spell the old names.
         model.model.selector.finding_text = processor.finding_text(model.config.local_text_tokens)
     else:
