@@ -35,3 +35,13 @@ def test_several_threads_give_the_same_gradients_each_time(processor):
         assert all(torch.equal(first, gradient()) for _ in range(4))
     finally:
         torch.set_num_threads(threads)
+
+
+def test_the_sampled_softmax_estimates_the_whole_one(processor, monkeypatch):
+    model = EncoderForPretraining(tiny.model(processor, ehr_vocab_size=20_000).config, 0).eval()
+    inputs = records(processor, range(5))
+    labels = inputs["ehr_input_ids"].where(inputs["ehr_attention_mask"], -100)
+    sampled = model(labels, **inputs)["loss"].item()
+    monkeypatch.setattr("transformers_gloc.training.stages.encoder.SAMPLED_TOKENS", 20_000)
+    whole = model(labels, **inputs)["loss"].item()
+    assert sampled != whole and abs(sampled - whole) < 0.1

@@ -35,6 +35,7 @@ class EhrForecaster(nn.Module):
     """
 
     usual_hazards: torch.Tensor
+    position_dropout = 0.0
 
     def __init__(self, config: GlocEhrConfig):
         super().__init__()
@@ -72,6 +73,8 @@ class EhrForecaster(nn.Module):
         concepts = concepts * is_known
         positions = functional.gelu(self.concept_in(self.features(features), concepts))
         terms = self.concept_out(self.position(positions), concepts) * is_known[:, None]
+        if self.training:  # Whole findings are dropped, so that no forecast leans on one of them alone.
+            terms = terms * functional.dropout(terms.new_ones(len(terms), 1), self.position_dropout)
         pooled = self.stay(stays).index_add(0, record_of, terms, alpha=0.25)
         return positions, pooled + self.context(self.dropout(pooled))
 
@@ -114,8 +117,9 @@ class EhrForecaster(nn.Module):
 def crossing(extremes: torch.Tensor, limits: torch.Tensor) -> torch.Tensor:
     """The probability that the lowest value is under a limit, or the highest is, as a normal score.
 
-    `extremes` is `(..., 3, COMPONENTS)`, and `limits` has the shape of its leading axes.
+    `extremes` is `(..., 3, COMPONENTS)`, and the last axes of `limits` match its leading ones.
     """
-    location, scale, weight = extremes.unbind(-2)
-    scale = functional.softplus(scale - 1) + MIN_SCALE
-    return (weight.softmax(-1) * ((limits[..., None] - location) / scale).sigmoid()).sum(-1)
+    # With the components last, each operation would run over two numbers at a time.
+    location, scale, weight = extremes.movedim((-2, -1), (0, 1)).contiguous()
+    scale, limits = functional.softplus(scale - 1) + MIN_SCALE, limits.unsqueeze(-location.dim())
+    return (weight.softmax(0) * ((limits - location) / scale).sigmoid()).sum(-location.dim())

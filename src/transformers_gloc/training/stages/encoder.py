@@ -1,5 +1,6 @@
 """Stage `encoder`: pre-training by masked prediction and description contrast."""
 
+import math
 from functools import partial
 from pathlib import Path
 
@@ -28,6 +29,8 @@ from .descriptions import DESCRIPTIONS_FILE
 ENCODER_FILE = "encoder.safetensors"
 ONE_VISIT, LATEST_TRAJECTORY = 0.6, 0.3
 CONTRAST_TEMPERATURE = 0.07
+#: With more than twice as many tokens, the softmax is over the batch's targets and this many drawn at random.
+SAMPLED_TOKENS = 1024
 
 
 class EncoderForPretraining(GlocEhrPreTrainedModel):
@@ -56,11 +59,25 @@ class EncoderForPretraining(GlocEhrPreTrainedModel):
         predicted = functional.normalize(self.description_head(states), dim=-1)
         similarities = predicted @ self.ehr_encoder.descriptions[distinct].T / CONTRAST_TEMPERATURE
         contrast = functional.cross_entropy(similarities, target_of)
-        loss = functional.cross_entropy(self.token_head(states), targets) + self.contrast_weight * contrast
+        loss = self._token_loss(states, targets, distinct, target_of) + self.contrast_weight * contrast
         if ranks is not None:
             predicted = self.value_head(states).float()
             loss = loss + self.value_weight * functional.mse_loss(predicted, normal_scores(ranks[is_masked]))
         return {"loss": loss}
+
+    def _token_loss(
+        self, states: torch.Tensor, targets: torch.Tensor, distinct: torch.Tensor, target_of: torch.Tensor
+    ) -> torch.Tensor:
+        """The cross-entropy over all tokens or, for a large vocabulary, a sampled softmax that estimates it."""
+        if (size := self.token_head.out_features) <= 2 * SAMPLED_TOKENS:
+            return functional.cross_entropy(self.token_head(states), targets)
+        drawn = torch.randint(size, (SAMPLED_TOKENS,), device=states.device)
+        tokens = torch.cat([distinct, drawn[~torch.isin(drawn, distinct)]])
+        weight, bias = (tensor.index_select(0, tokens) for tensor in (self.token_head.weight, self.token_head.bias))
+        # A drawn token stands for all those that were not.
+        is_drawn = torch.arange(len(tokens), device=states.device) >= len(distinct)
+        logits = functional.linear(states, weight, bias + is_drawn * math.log(size / SAMPLED_TOKENS))
+        return functional.cross_entropy(logits, target_of)
 
 
 def pretrain_encoder(workspace: Workspace, folder: Path) -> None:
