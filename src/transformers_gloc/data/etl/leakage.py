@@ -1,7 +1,7 @@
 """The check for label leakage that no rule foresaw: one input code, or one value of it, that nearly decides a label.
 
-Reads the files of labels and events, and the views `code_table` and `stays`. Makes `sampled_cases`, `class_sizes` and
-`case_inputs`.
+Reads the files of labels and events, and the views `code_table` and `stays`. Makes `sampled_cases`, `class_sizes`,
+`moments_asked` and `case_inputs`.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -14,7 +14,7 @@ from ..extract import DEATH, DISCHARGE, is_listed
 from ..io.database import Database, parquet, quote
 
 _MIN_PATIENTS = 10
-_SAMPLED_PATIENTS = 4000  # Of each class. Shares are then exact to about a point, whatever the size of the source.
+_SAMPLED_PATIENTS = 2000  # Of each class. Shares are then exact to about a point, whatever the size of the source.
 _FEW_VALUES = 12  # A code with no more numbers than this may hold categories.
 
 
@@ -112,18 +112,28 @@ def _sample_cases(db: Database, folder: Path, tasks: Sequence[str], current_stay
 
 
 def _collect_inputs(db: Database, event_files: Sequence[Path]) -> None:
-    """Each case's codes, with the texts that they have had and their latest number."""
-    db.run("CREATE TABLE case_inputs (task INT, label BOOLEAN, code VARCHAR, texts VARCHAR[], number FLOAT)")
+    """A row for each code of each case, with its latest number, and a further row for each text that it has had."""
+    db.run("""
+        CREATE TABLE case_inputs (task INT, label BOOLEAN, code VARCHAR, text VARCHAR, number FLOAT);
+        CREATE TABLE moments_asked AS
+        SELECT row_number() OVER () AS moment, * FROM (SELECT DISTINCT subject_id, since, prediction_time
+                                                       FROM sampled_cases SEMI JOIN class_sizes USING (task))
+    """)
     for file in event_files:  # No patient spans two files, so memory stays bounded.
         db.run(f"""
             INSERT INTO case_inputs
-            SELECT task, label, code,
-                   list(DISTINCT text_value) FILTER (text_value IS NOT NULL AND numeric_value IS NULL),
-                   arg_max(numeric_value, file_row_number)
-            FROM {parquet(file)} JOIN sampled_cases USING (subject_id)
-            WHERE coalesce(time, prediction_time) BETWEEN since AND prediction_time
-                AND code NOT IN ({quote(DEATH)}, {quote(DISCHARGE)}) AND task IN (SELECT task FROM class_sizes)
-            GROUP BY task, label, subject_id, code
+            WITH known AS MATERIALIZED (
+                SELECT moment, code, CASE WHEN numeric_value IS NULL THEN text_value END AS text,
+                       arg_max(numeric_value, file_row_number) AS number
+                FROM {parquet(file)} JOIN moments_asked USING (subject_id)
+                WHERE coalesce(time, prediction_time) BETWEEN since AND prediction_time GROUP BY ALL
+            ), inputs AS (
+                SELECT moment, code, NULL AS text, max(number) AS number FROM known GROUP BY moment, code
+                UNION ALL FROM known WHERE text IS NOT NULL
+            )
+            SELECT task, label, code, text, number
+            FROM inputs JOIN moments_asked USING (moment) JOIN sampled_cases USING (subject_id, since, prediction_time)
+            WHERE code NOT IN ({quote(DEATH)}, {quote(DISCHARGE)})
         """)
 
 
@@ -131,8 +141,7 @@ def _collect_inputs(db: Database, event_files: Sequence[Path]) -> None:
 # quarter of the rarer class and hardly any other case: at least 95% of the cases that have it are in that class.
 _CATEGORIES = f"""
     WITH findings AS (
-        SELECT task, label, code, 'is present' AS finding FROM case_inputs
-        UNION ALL SELECT task, label, code, 'is "' || unnest(texts)[:60] || '"' FROM case_inputs
+        SELECT task, label, code, coalesce('is "' || text || '"', 'is present') AS finding FROM case_inputs
         UNION ALL SELECT task, label, code, format('is {{:g}}', number) FROM case_inputs SEMI JOIN (
             SELECT code FROM case_inputs GROUP BY code HAVING count(DISTINCT number) <= {_FEW_VALUES}) USING (code)
         WHERE number IS NOT NULL

@@ -1,6 +1,6 @@
 """Patients: their ids, and the split that each belongs to.
 
-Reads `source_events`, `source_visits`, `source_patients`, `source_splits` and `stays`. Makes `activity`,
+Reads `activity`, `source_visits`, `source_patients`, `source_splits` and `stays`. Makes
 `spelled_subjects`, `given_splits` and `subjects`.
 """
 
@@ -26,14 +26,11 @@ def refuse_rounded_ids(db: Database, table: str, column: str, origin: str) -> No
 
 
 def identify(db: Database) -> None:
-    """Create `activity`, each patient's last time in every month, and `spelled_subjects`, which maps ids to ours.
+    """Create `spelled_subjects`, which maps the source's ids to ours.
 
     A subject is one record. Its `patient_id` is its `subject_id`, unless the source gives a patient several records.
     """
     db.run(f"""
-        CREATE TABLE activity AS
-        SELECT subject, max(time) AS time, count(*) AS row_count FROM source_events WHERE dropped IS NULL
-        GROUP BY subject, epoch_us(time) // (30 * 86400000000);
         CREATE TABLE spelled_subjects AS
         SELECT subject, {subject_id("subject")} AS subject_id, {subject_id("coalesce(patient, subject)")} AS patient_id
         FROM (SELECT subject FROM activity UNION SELECT subject FROM source_visits)

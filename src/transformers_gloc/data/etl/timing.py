@@ -1,7 +1,7 @@
 """The timing rules, by which an event's time is when it could have been known. Each is written once, here.
 
 Reads `source_events`, `milestones`, `visits`, `visit_stays`, `stays`, `subjects`, `placed_subjects`, `codes` and
-`numbered_census`. Makes `tally`, `census`, `visit_links` and `admission_times`.
+`numbered_census`. Makes `tally`, `census`, `activity`, `visit_links` and `admission_times`.
 """
 
 from dataclasses import dataclass
@@ -49,12 +49,21 @@ RULES = (
 
 
 def take_census(db: Database) -> None:
-    """Create `census`: a row for each code of each table, which says among other things if its times are dates."""
+    """Count the events in one pass, by code and by patient.
+
+    `census` has a row for each code of each table, which says among other things if its times are dates. `activity`
+    has each patient's last time in every month.
+    """
     db.run(f"""
-        CREATE TABLE tally AS
-        SELECT source_table, code, dropped, derived, min(type) AS type, min(family) AS family, count(*) AS row_count,
-               count(time) AS times, count(CASE WHEN is_midnight(time) THEN 1 END) AS midnights
-        FROM source_events GROUP BY ALL;
+        CREATE TABLE counts AS
+        SELECT grouping(code) = 0 AS by_code, source_table, code, dropped, derived, type, family, subject,
+               count(*) AS row_count, count(time) AS times, count(CASE WHEN is_midnight(time) THEN 1 END) AS midnights,
+               max(time) AS time
+        FROM (SELECT *, epoch_us(time) // (30 * 86400000000) AS month FROM source_events)
+        GROUP BY GROUPING SETS ((source_table, code, dropped, derived, type, family), (subject, month, dropped));
+        CREATE TABLE tally AS FROM counts WHERE by_code;
+        CREATE TABLE activity AS SELECT subject, time, row_count FROM counts WHERE NOT by_code AND dropped IS NULL;
+        DROP TABLE counts;
         CREATE TABLE census AS
         WITH by_code AS (
             SELECT source_table, code, min(type) AS type, min(family) AS family, sum(times) AS times,

@@ -152,8 +152,15 @@ def name_rows(extract: Extract, table: str, prefix: str, icd_systems: tuple[str,
         "codes in no vocabulary, named by their source value",
         f"SELECT count(DISTINCT code) FROM {table}_names WHERE unnamed",
     )
-    join = f"""LEFT JOIN {table}_names ON key_concept = coalesce({table}.concept_id, 0)
-        AND key_source = coalesce(source_concept_id, 0) AND key_value = coalesce(source_value, '')"""
+    join = f"""LEFT JOIN {table}_codes ON key_concept = coalesce({table}.concept_id, 0)
+        AND key_source = coalesce(source_concept_id, 0)"""
+    # Where the concepts alone decide the code, as they mostly do, the join spares itself a comparison of text.
+    by_concepts = f"SELECT DISTINCT key_concept, key_source, code, is_drg, is_icd, named_by_rows FROM {table}_names"
+    if db.value(f"SELECT count(*) = count(DISTINCT (key_concept, key_source)) FROM ({by_concepts})"):
+        db.run(f"CREATE TABLE {table}_codes AS {by_concepts}")
+    else:
+        db.run(f"CREATE VIEW {table}_codes AS FROM {table}_names")
+        join += " AND key_value = coalesce(source_value, '')"
     if db.value(f"SELECT count(*) FROM {table}_names WHERE named_by_rows AND key_value <> ''"):
         extract.describe_from_rows(f"SELECT person_id, code, source_value FROM {table} {join} WHERE named_by_rows")
     return join
