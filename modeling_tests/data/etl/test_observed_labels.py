@@ -42,9 +42,11 @@ def test_discharges_in_a_table_of_events(tmp_path):
     rows += [event(number, END, f"HOSPITAL_DISCHARGE{ending}") for number, ending in enumerate(endings)]
     rows += [event(4, END[:10], "MEDS_DEATH"), event(5, END[:10], "MEDS_DEATH")]
     rows += [event(6, END, "DISCHARGE_DISPOSITION", text_value="Expired")]
+    for number, died in ((7, END), (8, "2020-06-01")):  # No discharge is written.
+        rows += [event(number, START, "HOSPITAL_ADMISSION"), event(number, died, "MEDS_DEATH")]
     dataset = from_table(tmp_path, rows)
-    assert labels(dataset, "mortality") == {0: [False], 1: [False], 2: [True], 4: [False], 5: [True], 6: [True]}
-    assert excluded(dataset, "mortality") == {"stay still open": 1}
+    assert labels(dataset, "mortality") == dict.fromkeys([0, 1, 4], [False]) | dict.fromkeys([2, 5, 6, 7], [True])
+    assert excluded(dataset, "mortality") == {"stay still open": 2}
 
 
 def test_how_an_omop_visit_ended(tmp_path):

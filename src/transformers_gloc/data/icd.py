@@ -7,9 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
-from .spelling import icd_code, standard_icd
-
-spell, canonical = icd_code, standard_icd
+from .spelling import icd_code
 
 _TITLE_FILES = {
     "ICD9CM": "ICD_9_CM_v32_master_descriptions/CMS32_DESC_LONG_DX.txt",

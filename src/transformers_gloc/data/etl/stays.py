@@ -178,7 +178,7 @@ def _describe_stays(extract: Extract, end_of_source: datetime) -> None:
         CREATE TABLE stays AS
         WITH merged AS (
             SELECT stay, subject_id, min(start) AS start, min(opens) AS opens, count(*) AS visits,
-                   CASE WHEN count("end") = count(*) THEN max("end") END AS left_at,
+                   CASE WHEN count("end") = count(*) THEN max("end") END AS discharge, max(start) AS last_start,
                    bool_or(reversed) AS reversed, bool_or(died) AS flagged,
                    arg_max(survived, ("end", survived)) AS survived,
                    arg_max(outcome_unknown, ("end", NOT outcome_unknown)) AS outcome_unknown,
@@ -192,6 +192,13 @@ def _describe_stays(extract: Extract, end_of_source: datetime) -> None:
             FROM milestones WHERE dropped IS NULL GROUP BY subject_id
         ), last_seen AS (
             SELECT subject_id, max(time) AS last_seen FROM activity JOIN spelled_subjects USING (subject) GROUP BY ALL
+        ), closed AS (
+            -- Some sources write no discharge for a patient who dies. The death then ends the stay, if it is near.
+            SELECT *, coalesce(discharge, CASE WHEN count(discharge) OVER () > 0 AND NOT reversed
+                AND stay = max(stay) OVER (PARTITION BY subject_id)
+                AND recorded_death BETWEEN last_start AND last_start + INTERVAL 30 DAY
+                THEN recorded_death END) AS left_at
+            FROM merged LEFT JOIN lives USING (subject_id)
         ), judged AS (
             SELECT *, lead(start) OVER later AS next_start, lead(opens) OVER later AS next_opens,
                    coalesce(recorded_death, min(left_at) FILTER (flagged) OVER (PARTITION BY subject_id)) AS death,
@@ -200,15 +207,15 @@ def _describe_stays(extract: Extract, end_of_source: datetime) -> None:
                        survived AND death_from < recorded_death AND left_at <= recorded_death), false) AS died,
                    if(recorded_death >= opens AND recorded_death < left_at, greatest(start, recorded_death), left_at)
                        AS "end"
-            FROM merged LEFT JOIN lives USING (subject_id) LEFT JOIN last_seen USING (subject_id)
+            FROM closed LEFT JOIN last_seen USING (subject_id)
             WINDOW later AS (PARTITION BY subject_id ORDER BY stay)
         ), returns AS (
-            SELECT stay, min(v.start) AS next_seen FROM merged s JOIN visits v USING (subject_id)
+            SELECT stay, min(v.start) AS next_seen FROM closed s JOIN visits v USING (subject_id)
             WHERE left_at IS NULL AND v.opens >= s.start + INTERVAL 30 DAY GROUP BY stay
         ), followed AS (
             -- A discharge in none of its patient's periods of observation has no follow-up.
             SELECT stay, coalesce(max(observed_until) FILTER (observed_from <= left_at), min(left_at)) AS period_end
-            FROM merged JOIN follow_up USING (subject_id) GROUP BY stay
+            FROM closed JOIN follow_up USING (subject_id) GROUP BY stay
         )
         SELECT *, coalesce(death < opens, false) AS after_death, least(period_end, {last_known}) AS followed_until,
                -- The last moment at which the patient is known to be alive and in hospital.

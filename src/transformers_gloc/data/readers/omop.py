@@ -162,7 +162,7 @@ def _read_domain(domain: Domain, files: list[Path], extract: Extract) -> None:
         joins += result_joins
         # A measured number comes from the laboratory or the bedside, whatever type its row was given.
         selected["billed"] = f"(({billed}) AND value_as_number IS NULL OR is_drg) AS billed"
-        ending += f" OR value_as_concept_id = {vocabulary.DIED} OR code IN ('LOINC/52523-8', 'LOINC/55128-3')"
+        ending += f" OR value_as_concept_id IN {listed(vocabulary.DIED)} OR code IN ('LOINC/52523-8', 'LOINC/55128-3')"
     if table == "measurement":
         # Version 5.3 may keep the time of day in a column of its own.
         clock = "CASE WHEN measurement_datetime IS NULL THEN try_cast(measurement_time AS TIME) END"

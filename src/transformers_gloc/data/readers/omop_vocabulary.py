@@ -16,11 +16,11 @@ from ..spelling import icd_code
 TABLES = ("concept", "concept_ancestor")
 INPATIENT = (9201, 262, 8717, 32037)
 INPATIENT_IF_LONG = (9203, 8870, 581385, 8883)
-DIED = 4216643
+DIED = (4216643, 32218)  # "Patient died", and the UB-04 form's "Expired".
 STILL_PATIENT = 32220
 # What a discharge destination says, for sources with no vocabulary to name it.
 OUTCOMES = {
-    **dict.fromkeys([DIED, 32218, 4306655], "died"),
+    **dict.fromkeys([*DIED, 4306655], "died"),
     STILL_PATIENT: "open",
     **dict.fromkeys([8536, 581476, 8546, 8863, 8676, 8920, 8971, 38004277, 38004279, 38004285], "survived"),
 }
@@ -32,7 +32,7 @@ UNITS = {
     **{8876: "mm[Hg]", 586323: "Cel", 9289: "[degF]", 9529: "kg", 8582: "cm"},
 }
 # Patient died, death, discharge details, and discharge to an establishment.
-DISPOSITIONS = (DIED, 4306655, 44813951, 4137274)
+DISPOSITIONS = (*DIED, 4306655, 44813951, 4137274)
 DISCHARGE_SUMMARIES = (32823, 32824, 44814637)
 
 # Type concepts of bills, claims and discharge records, and those that they replaced in 2020.
