@@ -93,6 +93,14 @@ def test_a_warehouse_feeds_the_common_rules(warehouse):
     assert dataset.labels("long_stay", "held_out")["subject_id"].to_pylist() == [3]
 
 
+def test_the_mapping_that_a_model_keeps_reads_the_same_and_names_no_patient(warehouse):
+    dataset = mapped(warehouse, WAREHOUSE.replace("split: part", "split: part, where: mrn!=987654"))
+    assert "987654" not in str(dataset.reading)
+    assert events(prepared(warehouse.parent, warehouse, trained_reading=dataset.reading)) == events(dataset)
+    with pytest.raises(InputError, match="that the model was trained on .people, encounters"):
+        prepared(warehouse.parent, warehouse / "people.csv", trained_reading=dataset.reading)
+
+
 @pytest.mark.parametrize(
     ("right", "wrong", "message"),
     [

@@ -79,6 +79,22 @@ def test_every_container_gives_the_same_dataset(tmp_path, clean):
         assert content(prepare(source, tmp_path / "out", **FLAGS)) == content(clean)
 
 
+def test_new_rows_are_read_as_the_models_source_was(tmp_path, clean, caplog):
+    """Judged alone, this row's `38` would be a number and its `<120` a category."""
+    row = dict(zip(HEADER, ROWS[2], strict=True))
+    inputs = {header: value for header, value in row.items() if header not in ("Patient", "died")}
+    new = prepare(inputs, tmp_path / "out", trained_reading=clean.reading)
+    assert (record(new, 1), new.tasks, new.source_format) == (record(clean, 3), {}, "wide")
+    assert len(new.prediction_points(clean.tasks["died"])) == 1
+    again = prepare(pd.DataFrame(ROWS, columns=HEADER), tmp_path / "out", trained_reading=clean.reading)
+    assert (content(again), again.tasks) == (content(clean), clean.tasks)
+    del inputs["smoker"]
+    assert "smoker" not in record(prepare(pd.Series(inputs), tmp_path / "out", trained_reading=clean.reading), 1)
+    assert "not measured: smoker" in caplog.text
+    with pytest.raises(InputError, match=r"reads \(smoker\), and has others that it does not know \(smokes\)"):
+        prepare(inputs | {"smokes": "never"}, tmp_path / "out", trained_reading=clean.reading)
+
+
 def test_a_frames_fingerprint_follows_its_content():
     frame = pd.DataFrame(ROWS, columns=HEADER)
     assert source_fingerprint(frame) == source_fingerprint(frame.copy()) != source_fingerprint(frame.assign(died=0))
@@ -138,6 +154,9 @@ def test_a_duration_keeps_its_censoring(tmp_path):
     assert labels(dataset, "died") == {0: [True], 1: [True], 2: [False], 3: [False], 4: [False], 5: [False]}
     stored = dataset.durations("died").to_pydict()
     assert list(zip(stored["hours"], stored["observed"], strict=True)) == [(m * 730.5, d) for m, d in follow_up[:6]]
+    few = prepared(tmp_path, table(tmp_path, rows[:1]), trained_reading=dataset.reading)
+    assert few.audit["tasks"]["died"]["skipped"]
+    assert prepared(tmp_path, table(tmp_path, rows[:3]), trained_reading=dataset.reading).tasks == dataset.tasks
     extended = prepare(dataset, tmp_path / "extended", DataSettings(seed=1), questions={"died": "Dead in 5 years?"})
     assert extended.durations("died") == dataset.durations("died")
 

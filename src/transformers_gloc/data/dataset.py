@@ -71,6 +71,7 @@ class PreparedDataset:
 
     Attributes:
         tasks: Each `Task` that has labels, by name.
+        reading: For a wide table or a user's mapping, how its columns were read. A model keeps this for new rows.
         audit: What became of every row, column and case, as in `audit.json`.
 
     Example:
@@ -100,6 +101,7 @@ class PreparedDataset:
         self.name: str = self.manifest["name"]
         self.source_format: str = self.manifest["source_format"]
         self.origin = Origin(**self.manifest.get("origin", {"title": self.name}))
+        self.reading: dict[str, Any] | None = self.manifest.get("reading")
         self.terms = self.origin.terms
         self.current_stay_only: bool = self.manifest["current_stay_only"]
         self.end_of_source = datetime.fromisoformat(self.manifest["end_of_source"])

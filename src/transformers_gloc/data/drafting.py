@@ -17,9 +17,9 @@ from ..folders import scratch_folder, write_text
 from .io.database import Database
 from .io.files import table_name
 from .readers import eicu
-from .readers.mapping import table_files
 from .readers.mapping.cells import Cells
 from .readers.mapping.language import HOURS_IN
+from .readers.mapping.locating import table_files
 from .readers.mapping.profiles import Profile, profile, split_unit, words
 from .readers.mapping.targets import task_name
 from .settings import DataSettings

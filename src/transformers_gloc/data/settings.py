@@ -2,7 +2,7 @@
 
 from datetime import date
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from zoneinfo import available_timezones
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
@@ -101,6 +101,10 @@ class DataSettings(BaseModel):
     mapping: Path | None = Field(default=None, description="A YAML file that describes the source's tables.")
     splits: Path | None = Field(default=None, description="A file of `subject_id, split`, in place of the source's.")
     db_schema: str | None = Field(default=None, description="The database's schema, where several hold a table.")
+
+    trained_reading: dict[str, Any] | None = Field(
+        default=None, exclude=True, description="A model's `source_reading`. It is used if the source has those tables."
+    )
 
     memory_gb: float = Field(default=4, ge=1, description="Preparation spills to disk to stay within this.")
 

@@ -59,8 +59,14 @@ def describe(source: Source) -> str:
 
 
 def _as_table(frame: Any) -> pa.Table:
+    """A data frame, a list of dicts, or one row as a dict or a Series."""
+    import pandas as pd
+
     try:
-        if type(frame).__module__.startswith("pandas"):
+        is_row = isinstance(frame, dict) and all(map(pd.api.types.is_scalar, frame.values()))
+        if is_row or isinstance(frame, pd.Series | list):
+            frame = pd.DataFrame(frame if isinstance(frame, list) else [dict(frame)])
+        if isinstance(frame, pd.DataFrame):
             # A named index is a column, and a column of Python objects may mix numbers with text.
             frame = frame.reset_index([name for name in frame.index.names if name and name not in frame.columns])
             mixed = [name for name, kind in frame.dtypes.items() if kind.name == "object"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from ...errors import InputError
 from ..extract import Extract
@@ -9,8 +10,9 @@ from ..io.columns import Kind
 from ..settings import DataSettings
 from ..spelling import COLUMN_NAMES
 from . import ehrshot, eicu, fhir, mapping, meds, mimic, omop, physionet, physionet2019, table, wide
-from .mapping.language import load_mapping
+from .mapping.language import load_mapping, validate_mapping
 from .mapping.patients import plain_split, refuse_unknown_splits
+from .mapping.reuse import fit
 
 # In the order in which they are tried: a plain table is whatever no other format claims.
 READERS = {
@@ -40,22 +42,35 @@ def _described_format(settings: DataSettings) -> str | None:
 def read_source(source: Path, extract: Extract) -> str:
     """Read `source` into `extract`, and return the name of its format."""
     settings = extract.db.settings
-    chosen = _described_format(settings)
+    chosen, stored = _described_format(settings), settings.trained_reading
+    if stored and not (chosen or settings.format) and (fitted := fit(extract.db, stored["mapping"], source)):
+        mapping.read_mapping(*fitted, extract, settled=True)
+        chosen = stored["format"]
+    else:
+        chosen = _read_by_format(source, extract, chosen)
+    if settings.splits:
+        _read_splits(settings.splits, extract)
+    return chosen
+
+
+def _read_by_format(source: Path, extract: Extract, chosen: str | None) -> str:
+    settings, hint = extract.db.settings, "If it has a column for each variable, give --id-column and --target."
+    if settings.trained_reading:
+        tables = ", ".join(settings.trained_reading["mapping"]["tables"])
+        hint = f"Nor does it have the tables and columns that the model was trained on ({tables})."
     if chosen is None and (chosen := settings.format) and not READERS[chosen].recognises(source):
         raise InputError(f"{source} is not in format {chosen}, which has {READERS[chosen].LAYOUT}.")
     if chosen is None:
         chosen = next((name for name, reader in READERS.items() if reader.recognises(source)), None)
     if chosen is None:
         layouts = "".join(f"\n  {name}: {reader.LAYOUT}" for name, reader in READERS.items())
-        raise InputError(f"{source} is in no format that can be read. The formats, and what each has:{layouts}")
+        raise InputError(f"{source} is in no format that can be read. The formats, and what each has:{layouts}\n{hint}")
     try:
         READERS[chosen].read(source, extract)
     except InputError as error:
         if chosen == "table" and " has no column " in str(error):
-            raise InputError(f"{error}\nIf it has a column for each variable, give --id-column and --target.") from None
+            raise InputError(f"{error}\n{hint}") from None
         raise
-    if settings.splits:
-        _read_splits(settings.splits, extract)
     return chosen
 
 
@@ -68,10 +83,16 @@ def _read_splits(file: Path, extract: Extract) -> None:
     refuse_unknown_splits(extract.db, str(file))
 
 
+def _stored_tables(stored: dict[str, Any]) -> list[str]:
+    return [name.lower() for name in validate_mapping(stored["mapping"], "The model's mapping is damaged:").files()]
+
+
 def tables_to_read(tables: Collection[str], settings: DataSettings) -> list[str]:
     """Which of a database's `tables`, all named in lower case, are needed to prepare it."""
     if settings.mapping:
         wanted = load_mapping(settings.mapping).files()
+    elif (stored := settings.trained_reading) and set(named := _stored_tables(stored)) & set(tables):
+        wanted = named
     elif "person" in tables or "visit_occurrence" in tables:
         wanted = list(omop._TABLES)
     elif {"patient", "apacheapsvar"} <= set(tables):

@@ -7,8 +7,9 @@ from ..etl.labels import READMISSION
 from ..extract import Extract
 from ..io.files import find_tables
 from ..io.table_files import open_table, reading
-from .mapping import locate, read_mapping
+from .mapping import read_mapping
 from .mapping.language import SHIPPED, load_mapping
+from .mapping.locating import locate
 
 LAYOUT = "patient.csv.gz with patientunitstayid, and the other tables beside it"
 MAPPING = SHIPPED / "eicu.yaml"
@@ -26,7 +27,7 @@ def recognises(source: Path) -> bool:
 
 def read(source: Path, extract: Extract) -> None:
     mapping = load_mapping(MAPPING)
-    tables = read_mapping(mapping, locate(source, mapping.files()), extract, shipped=True)
+    tables = read_mapping(mapping, locate(source, mapping.files()), extract, settled=True)
     extract.skipped_tasks[READMISSION.name] = "eICU does not order a patient's hospital stays"
     # A medication's code is its ingredient's, so its name must not claim one order's strength.
     ingredient = r"regexp_replace(regexp_replace(description, '^.* : ', ''), '\s+[\d(].*', '')"

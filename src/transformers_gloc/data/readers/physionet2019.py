@@ -85,7 +85,7 @@ def _join(source: Path, stays: Path, hours: Path, extract: Extract) -> None:
 def read(source: Path, extract: Extract) -> None:
     stays, hours = extract.db.scratch / "stays.psv", extract.db.scratch / "hours.psv"
     _join(source, stays, hours, extract)
-    read_mapping(load_mapping(MAPPING), {"stays": [stays], "hours": [hours]}, extract, shipped=True)
+    read_mapping(load_mapping(MAPPING), {"stays": [stays], "hours": [hours]}, extract, settled=True)
     extract.origin = provenance.PHYSIONET_2019
     for task in (MORTALITY, LONG_STAY, READMISSION):
         extract.skipped_tasks[task.name] = "the source does not say how or when a stay ended"

@@ -8,9 +8,10 @@ from ..extract import Extract
 from ..io.database import Database
 from ..io.files import table_name, without_copies
 from ..spelling import COLUMN_NAMES
-from .mapping import read_mapping, table_files
+from .mapping import read_mapping
 from .mapping.cells import Cells
 from .mapping.language import validate_mapping
+from .mapping.locating import table_files
 from .mapping.profiles import split_unit
 from .mapping.rows import ROW_NUMBER
 from .mapping.targets import task_name
@@ -49,9 +50,7 @@ def read(source: Path, extract: Extract) -> None:
         "labels": labels,
     }
     mapping = validate_mapping({"tables": {cells.name: table}}, "The settings of the table are wrong:")
-    [rows] = read_mapping(mapping, {cells.name: list(cells.paths)}, extract)
-    if settings.time_column:
-        db.run(f"INSERT INTO source_rows SELECT subject, known_at FROM {rows.view} WHERE dropped IS NULL")
+    read_mapping(mapping, {cells.name: list(cells.paths)}, extract)
 
 
 def _open(db: Database, source: Path) -> Cells:
@@ -66,7 +65,7 @@ def _open(db: Database, source: Path) -> Cells:
     named = [settings.id_column if settings.id_column != ROW_NUMBER else None, *settings.target]
     tables = [Cells(db, table_name(file) or file.stem, [file], expected) for file in files[:100]]
     if len(tables) > 1:
-        tables = [cells for cells in tables if _has_columns(cells, named)]
+        tables = [cells for cells in tables if all(map(cells.can_test, filter(None, named)))]
     if len(tables) != 1:
         names = ", ".join(cells.paths[0].name for cells in tables)
         found = f"several tables with the named columns: {names}" if tables else "no table with the named columns"
@@ -74,10 +73,3 @@ def _open(db: Database, source: Path) -> Cells:
     if not tables[0].files:
         raise InputError(f"{source} has no rows.")
     return tables[0]
-
-
-def _has_columns(cells: Cells, conditions: list[str | None]) -> bool:
-    try:
-        return all(cells.parse(text) for text in conditions if text)
-    except InputError:
-        return False

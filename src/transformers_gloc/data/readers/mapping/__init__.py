@@ -1,19 +1,18 @@
 """Any set of tables, read as a mapping describes them. Wide tables, eICU and PhysioNet 2019 are read this way too."""
 
-from collections.abc import Collection
 from pathlib import Path
 
 from ....errors import InputError
 from ...etl.labels import LONG_STAY, MORTALITY, READMISSION
 from ...extract import Extract
-from ...io.files import find_tables, table_name, walk
-from ...io.workbooks import is_workbook
 from ...spelling import canonical_column
 from .columns import ColumnPlan, plan_columns
 from .events import Events
 from .language import Mapping, load_mapping
+from .locating import locate
 from .outputs import create_tables
 from .patients import Patients
+from .reuse import settle
 from .rows import Rows
 from .targets import Target
 
@@ -32,32 +31,13 @@ def read(source: Path, extract: Extract) -> None:
     read_mapping(mapping, locate(source, mapping.files()), extract)
 
 
-def table_files(source: Path) -> list[Path]:
-    """The files in `source` that may hold a table, workbooks included."""
-    return [file for file in (walk(source) if source.is_dir() else [source]) if table_name(file) or is_workbook(file)]
-
-
-def locate(source: Path, names: Collection[str]) -> dict[str, list[Path]]:
-    """The files of each named table, which are none if the source lacks it. A name may also be a path in the source."""
-    every = table_files(source)
-    if len(every) == 1 and len(set(names)) == 1:
-        return dict.fromkeys(names, every)
-    found = find_tables(source, [name.lower() for name in names]) if source.is_dir() else {}
-
-    def named(name: str) -> list[Path]:
-        return [
-            file for file in every if file == source / name or is_workbook(file) and file.stem.lower() == name.lower()
-        ]
-
-    return {name: found.get(name.lower()) or named(name) for name in names}
-
-
-def read_mapping(mapping: Mapping, files: dict[str, list[Path]], extract: Extract, shipped: bool = False) -> list[Rows]:
+def read_mapping(mapping: Mapping, files: dict[str, list[Path]], extract: Extract, settled: bool = False) -> list[Rows]:
     """Read the tables of `mapping` from `files`, which holds them by the names of `Mapping.files`.
 
-    A `shipped` mapping is not the user's to check, so its columns are not audited and its tasks may have one class.
+    A `settled` mapping is a shipped one or a model's, so its columns are not checked and its tasks may have one class.
     """
     db, read_tables, has_events = extract.db, [], False
+    as_read = dict(mapping.tables)
     create_tables(db)
     extract.name, extract.dated = mapping.name, mapping.is_dated
     # Stays and patients come first, since other tables refer to them.
@@ -81,12 +61,16 @@ def read_mapping(mapping: Mapping, files: dict[str, list[Path]], extract: Extrac
         has_other_use = any([targets, patients.milestones, table.sex, table.stay, table.split, table.patient])
         has_events |= events.add(extract, files[dictionary[0]] if dictionary else [], has_other_use)
         for target in targets:
-            target.add(extract, must_vary=not shipped)
-        if not shipped:
+            target.add(extract, must_vary=not settled)
+        if not settled:
             _record(plan, rows, extract)
-        if mapping.is_timeless:
+            as_read[name] = settle(rows, plan, targets)
+        if mapping.is_timeless or len(mapping.tables) == 1 and table.time and not table.code and not table.stay:
             db.run(f"INSERT INTO source_rows SELECT DISTINCT subject, known_at FROM {rows.view} WHERE dropped IS NULL")
         read_tables.append(rows)
+    if not settled:
+        stored = mapping.model_copy(update={"tables": as_read}).model_dump_json(exclude_defaults=True)
+        db.connection.execute("INSERT INTO settled_mapping VALUES (?)", [stored])
     if not has_events:
         raise InputError("No table gives an event. A table needs rows, and a column that is an input.")
     if not any(table.stay for table in mapping.tables.values()):

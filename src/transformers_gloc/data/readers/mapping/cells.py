@@ -120,6 +120,10 @@ class Cells:
         assert found is not None
         return found
 
+    def can_test(self, condition: str) -> bool:
+        """Whether the table has the column that `condition` is about."""
+        return any(self.has(condition[: match.start()]) for match in re.finditer(r"[<>!=]|$", condition))
+
     def holds(self, condition: Condition) -> str:
         """Whether a row meets `condition`. It is null where the cell is empty."""
         if not condition.operator:

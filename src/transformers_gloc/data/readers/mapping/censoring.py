@@ -6,7 +6,6 @@ kept with chance G(horizon) / G(t), where G(t) is the Kaplan-Meier estimate of t
 Every case then has the same chance of a label, provided that censoring is independent of the outcome.
 """
 
-from ....errors import InputError
 from ...extract import Extract
 from ...io.database import quote
 from .language import HOURS_IN
@@ -47,8 +46,7 @@ def label_at_horizon(extract: Extract, task: str, horizon: float | None) -> floa
         shares = {hours: shares_at(hours) for hours in _HORIZONS}
         suitable = [hours for hours, (can, do) in shares.items() if can >= _FOLLOWABLE and do >= _REACHING]
         horizon = float(max(suitable, default=_HORIZONS[0]))
-    if not (followable := shares_at(horizon)[0]):
-        raise InputError(f"No case of {task} was followed for {spoken(horizon)}. Give a shorter horizon.")
+    followable = shares_at(horizon)[0]
     draw = f"md5_number_lower(concat('censoring {db.settings.seed}:', subject, ':', time)) / 2 ** 64"
     db.run(f"""
         CREATE OR REPLACE TABLE horizon_cases AS

@@ -26,6 +26,7 @@ def create_tables(db: Database) -> None:
     db.run("""
         CREATE TABLE mapped_stays (stay_visit VARCHAR, stay_subject VARCHAR, stay_start TIMESTAMP);
         CREATE TABLE source_durations (task VARCHAR, subject VARCHAR, time TIMESTAMP, hours DOUBLE, observed BOOLEAN);
+        CREATE TABLE settled_mapping (text VARCHAR);
         CREATE TABLE source_rows (subject VARCHAR, time TIMESTAMP);
         CREATE TABLE unchosen_columns (header VARCHAR, code VARCHAR, suspicion VARCHAR)
     """)
@@ -43,6 +44,8 @@ def finish(db: Database, folder: Path) -> None:
         if len(table):
             pq.write_table(table, folder / "metadata" / f"{name}.parquet")
             manifest.setdefault("further_metadata", []).append(name)
+    if settled := db.value("FROM settled_mapping"):
+        manifest["reading"] = {"format": manifest["source_format"], "mapping": json.loads(settled)}
     manifest["row_tasks"] = [task for (task,) in db.rows("SELECT DISTINCT task FROM source_labels ORDER BY task")]
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
 

@@ -96,7 +96,8 @@ class Patients:
 
     def _refuse_unread_sex(self, column: str) -> None:
         rows = self.rows
-        if example := rows.db.value(f"SELECT min({rows.cells.text(column)}) FROM {rows.view} WHERE dropped IS NULL"):
+        stated = f"{rows.cells.text(column)} AS sex FROM {rows.view} WHERE dropped IS NULL"
+        if example := rows.db.value(f"SELECT {stated} AND lower(sex) NOT SIMILAR TO 'u|unknown.*|other' LIMIT 1"):
             raise InputError(
                 f"Table {rows.name}: {column} holds no F or M, but values such as {example[:20]!r}. "
                 f"Say what they mean, as in sex: {{column: {column}, female: 2, male: 1}}."

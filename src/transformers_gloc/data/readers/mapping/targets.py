@@ -69,6 +69,8 @@ class Target:
         self.time = rows.time(label.time)[0] if label.time else "known_at"
         span = Span.parse(label.duration or "")
         self.hours = cells.hours(span) if span else None
+        #: Each task that `add` has made, as a label that leaves nothing to be chosen.
+        self.settled: dict[str, Label] = {}
         self.kept = f"FROM {rows.view} WHERE (dropped IS NULL OR dropped = 'thinned')"
 
     def add(self, extract: Extract, must_vary: bool) -> None:
@@ -84,7 +86,14 @@ class Target:
         if condition.operator or not others:
             if must_vary and db.value(f"SELECT count(DISTINCT {self.value}) {self.kept}") < 2:
                 raise InputError(f"{where} needs two classes, and {self.label.target} gives one or none. {holding}")
-            self._add_task(extract, self.name, self.label.question or question_about(condition, self.name), self.value)
+            self._add_task(
+                extract,
+                self.name,
+                self.label.question or question_about(condition, self.name),
+                self.value,
+                self.label.target,
+                must_vary,
+            )
         elif not holding or is_stray or self.hours or self.label.question or len(values) == 1:
             example = (
                 f"{condition.column}={'1' if '1' in values else values[-1]}" if holding else f"{condition.column}>7"
@@ -96,20 +105,27 @@ class Target:
                 worded = re.sub("[<>+]", lambda sign: {"<": "under_", ">": "over_", "+": "_plus"}[sign[0]], value)
                 name = task_name(f"{self.name}_{re.sub('^-', 'minus_', worded)}")
                 question = question_about(replace(condition, operator="=", value=value), name)
-                self._add_task(extract, name, question, is_among(self.text, [value]))
+                self._add_task(
+                    extract, name, question, is_among(self.text, [value]), f"{condition.column}={value}", must_vary
+                )
 
-    def _add_task(self, extract: Extract, name: str, question: str, value: str) -> None:
+    def _add_task(self, extract: Extract, name: str, question: str, value: str, target: str, must_vary: bool) -> None:
         if name.lower() in map(str.lower, extract.tasks):
             raise InputError(f"Table {self.rows.name}: two targets or classes would both be task {name}. Rename one.")
         horizon = None
         if self.hours:
             horizon = self._add_durations(extract, name, value)
+            followed = f"SELECT count(*) FROM source_durations WHERE task = {quote(name)} AND hours >= {horizon}"
+            if must_vary and not extract.db.value(followed):
+                raise InputError(f"No case of {name} was followed for {spoken(horizon)}. Give a shorter horizon.")
         else:
             extract.db.run(f"""INSERT INTO source_labels (task, subject, time, value)
                 SELECT {quote(name)}, subject, {self.time}, {value} {self.kept}""")
         if not self.label.question:
             question += f" within {spoken(horizon)}?" if horizon else "?"
         extract.tasks[name] = Task(name, " ".join(question.split()), horizon_hours=horizon)
+        chosen = {"target": target, "question": question, "horizon": horizon and f"{horizon:f}:hours"}
+        self.settled[name] = self.label.model_copy(update=chosen)
 
     def _add_durations(self, extract: Extract, name: str, observed: str) -> float:
         """Store every case's time to the event or to censoring, label them, and return the horizon in hours."""
