@@ -211,6 +211,7 @@ def _result(record: Record, row: int, with_unit: bool = True) -> str:
         digits = max(4, len(number.lstrip("-").partition(".")[0]))
         number = np.format_float_positional(record.numeric_value[row], digits, fractional=False, trim="-")
     unit = UNITS_READ_AS.get(record.unit[row], re.sub(r"^\{.*\}$|[][]", "", record.unit[row])) if with_unit else ""
+    unit = re.sub(r"^10[*^]", "×10^", unit)
     return f"{number}{'' if unit in ('', '%') else ' '}{unit}"
 
 

@@ -52,7 +52,11 @@ class EvidenceAnalysis:
         self._drivers[task] = find_drivers(points, grounded)
         parts = self._parts(len(points), f"{task}, reasoning")
         self._record(
-            "reasoning", task, points, [z for part in parts for z in self.ask.log_odds(queries[part], "reasoning")]
+            "reasoning",
+            task,
+            points,
+            queries,
+            [z for part in parts for z in self.ask.log_odds(queries[part], "reasoning")],
         )
         sampled = self._measure("reasoning_free", task, points, queries, self.ask, grounded=False, seed=0)
         if chains > 1:
@@ -60,8 +64,7 @@ class EvidenceAnalysis:
                 self._measure(f"free_chain_{seed + 1}", task, points, queries, self.ask, grounded=False, seed=seed)
                 for seed in range(1, chains)
             ]
-            spec = self.ask.processor.tasks[task]
-            mean = np.mean([[spec.probability(reply.log_odds, "reasoning") for reply in run] for run in runs], axis=0)
+            mean = np.mean([[r.query.task.probability(r.log_odds, "reasoning") for r in run] for run in runs], axis=0)
             self.predictions["free_chains_averaged"][task] = prediction_table(points, mean)
         if self.sft is not None:
             self._measure("sft_free", task, points, queries, self.sft, grounded=False, seed=0)
@@ -78,7 +81,7 @@ class EvidenceAnalysis:
             self.tally.add("reasoning", task, points[part], deletions)
             self.tally.add("free_greedy", task, points[part], count_slot_masking(self.ask, greedy[part]))
             log_odds += bullets_only_log_odds(self.ask, sampled[part])
-        self._record("bullets_only", task, points, log_odds)
+        self._record("bullets_only", task, points, queries, log_odds)
 
     def _measure(
         self,
@@ -93,12 +96,12 @@ class EvidenceAnalysis:
         for part in self._parts(len(points), f"{task}, {system}"):
             replies += ask.answerer.after_chain(queries[part], max_chain_tokens=self.max_tokens, **options)
         self.tally.add(system, task, points, count_evidence(points, replies, self.checker))
-        self._record(system, task, points, [reply.log_odds for reply in replies])
+        self._record(system, task, points, queries, [reply.log_odds for reply in replies])
         return replies
 
-    def _record(self, system: str, task: str, points: list[Point], log_odds: list[float]) -> None:
-        spec = self.ask.processor.tasks[task]
-        self.predictions[system][task] = prediction_table(points, [spec.probability(z, "reasoning") for z in log_odds])
+    def _record(self, system: str, task: str, points: list[Point], queries: list[Query], log_odds: list[float]) -> None:
+        probabilities = [query.task.probability(z, "reasoning") for query, z in zip(queries, log_odds, strict=True)]
+        self.predictions[system][task] = prediction_table(points, probabilities)
 
     def _parts(self, count: int, description: str) -> Iterable[slice]:
         size = batch_size(self.ask)
