@@ -167,7 +167,9 @@ LINES = "\n".join(map(json.dumps, EXPORT))
     [
         {"patients.json.gz": gzip.compress(as_bundle().encode())},
         {
-            "EXPORT.NDJSON": ("\ufeff\n" + LINES.replace("\n", "\r\n\r\n")).encode(),
+            "EXPORT.NDJSON": (
+                "\ufeff\n" + LINES.replace("\n", "\r\n\r\n").replace('"Condition"', '"condition "')
+            ).encode(),
             "manifest.json": b'{"output": []}',
             "again.ndjson": LINES.replace('"Patient/1"', '"https://host/fhir/Patient/1/_history/2"')
             .splitlines()[4]

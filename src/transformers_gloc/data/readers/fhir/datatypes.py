@@ -62,7 +62,7 @@ def target(reference: dict[str, Any] | None, kind: str, links: dict[str, str]) -
     if address.startswith("urn:"):
         return address.rpartition(":")[2]
     *before, name = address.partition("/_history/")[0].split("/")
-    return name if name and before[-1:] == [kind] else None
+    return name if name and before and before[-1].lower() == kind.lower() else None
 
 
 def codes_of(*concepts: Any) -> set[str]:

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import unicodedata
 import zlib
 from collections.abc import Iterator
 from itertools import islice
@@ -48,6 +49,12 @@ def resources(file: Path) -> Iterator[tuple[int, Resource, dict[str, str]]]:
         raise InputError(f"{file}, line {line}: the bundle is not shaped as in FHIR R4.") from error
 
 
+def type_of(resource: Resource) -> str:
+    """A resource's type, in letters alone. An export's manifest and log have none."""
+    written = unicodedata.normalize("NFKC", str(resource.get("resourceType") or ""))
+    return "".join(filter(str.isalpha, written)) or "JSON with no resourceType"
+
+
 def _opened(file: Path) -> IO[str]:
     if file.suffix.lower() == ".gz":
         return gzip.open(file, "rt", encoding="utf-8-sig")
@@ -84,15 +91,15 @@ def _unbundled(document: Any, links: dict[str, str]) -> Iterator[tuple[Resource,
     if isinstance(document, list):
         for item in document:
             yield from _unbundled(item, links)
-    elif isinstance(document, dict) and document.get("resourceType") == "Bundle":
+    elif isinstance(document, dict) and type_of(document).lower() == "bundle":
         entries = [entry for entry in document.get("entry") or () if entry.get("resource")]
         links = dict(links)
         for entry in entries:
             if url := entry.get("fullUrl"):
                 resource = entry["resource"]
                 resource.setdefault("id", url.replace(":", "/").rpartition("/")[2])
-                links[url] = f"{resource.get('resourceType')}/{resource['id']}"
+                links[url] = f"{type_of(resource)}/{resource['id']}"
         for entry in entries:
             yield from _unbundled(entry["resource"], links)
-    elif isinstance(document, dict) and "resourceType" in document:  # An export's manifest and log are passed over.
+    elif isinstance(document, dict):
         yield document, links

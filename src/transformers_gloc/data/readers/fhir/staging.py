@@ -12,7 +12,7 @@ from ....errors import InputError
 from ...extract import Extract
 from ...io.database import identifier, parquet
 from .datatypes import TimeError, moment, target
-from .files import Resource, resources
+from .files import Resource, resources, type_of
 from .resources import KINDS, Links, Row, void_status
 
 _IDS = ("subject_id", "id", "encounter", "part_of", "medication")
@@ -31,6 +31,7 @@ COLUMNS = pa.schema(
         "source_row": pa.int64(),
     }
 )
+_KIND_OF = {kind.lower(): kind for kind in KINDS}
 _BATCH_ROWS = 1 << 14
 
 
@@ -42,7 +43,8 @@ def stage(files: list[Path], extract: Extract) -> Counter[str]:
         writers = {kind: stack.enter_context(pq.ParquetWriter(db.scratch / f"{kind}.fhir", COLUMNS)) for kind in KINDS}
         for file in files:
             for line, resource, links in resources(file):
-                counts[kind := str(resource["resourceType"])] += 1
+                written = type_of(resource)
+                counts[kind := _KIND_OF.get(written.lower(), written)] += 1
                 if kind not in KINDS:
                     continue
                 try:
