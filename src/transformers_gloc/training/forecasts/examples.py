@@ -23,12 +23,12 @@ class ForecastExamples:
     """Moments, and pairs of a moment and a target with what followed. Pairs are sorted by moment."""
 
     inputs: ForecastInputs
-    subjects: np.ndarray
+    patients: np.ndarray
     tests: np.ndarray
     events: np.ndarray
 
     def __len__(self) -> int:
-        return len(self.subjects)
+        return len(self.patients)
 
     def __post_init__(self) -> None:
         every = np.arange(len(self) + 1)
@@ -65,4 +65,4 @@ class ForecastExamples:
         for name, array in pairs.items():
             array["moment"] += firsts.repeat([len(getattr(part, name)) for part in parts])
         arrays = {name: joined(inputs, name) for name in ("concepts", "features", "stays")}
-        return cls(ForecastInputs(offsets=offsets, **arrays), joined(parts, "subjects"), **pairs)
+        return cls(ForecastInputs(offsets=offsets, **arrays), joined(parts, "patients"), **pairs)

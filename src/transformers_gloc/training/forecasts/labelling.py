@@ -74,7 +74,10 @@ class ExampleBuilder:
         inputs = make_forecast_inputs([s.events for s in snapshots], [s.in_hospital for s in snapshots], self.targets)
         outcomes = patient.course.outcomes(moments, self.source)
         recorded = outcomes.pop("events")
-        events = [self._code_pairs(patient.table, moments, recorded, random)]
+        tests, events = np.zeros(0, test_pair(self.num_horizons)), [np.zeros(0, EVENT_PAIR)]
+        if (recorded.hours > 0).any():
+            tests = self._test_pairs(timeline, moments, recorded, random)
+            events = [self._code_pairs(patient.table, moments, recorded, random)]
         for kind, outcome in outcomes.items():
             rows = np.flatnonzero(outcome.hours > 0)
             events.append(_event_pairs(rows, self.named[kind, kind], OUTCOME_WEIGHT, *(part[rows] for part in outcome)))
@@ -84,12 +87,12 @@ class ExampleBuilder:
             rows = np.searchsorted(moments, times[is_kept])
             labels = hours[is_kept], happened[is_kept] > 0, False
             events.append(_event_pairs(rows, self.named[OUTCOME, name], OUTCOME_WEIGHT, *labels))
-        tests, pairs = self._test_pairs(timeline, moments, recorded, random), np.concatenate(events)
+        pairs = np.concatenate(events)
         pairs = pairs[np.argsort(pairs["moment"], kind="stable")]
-        for each in (tests, pairs):
+        for each in filter(len, (tests, pairs)):
             own = inputs.own_positions(self.targets, each["moment"].astype(np.int64), each["target"])
             each["own"] = np.where(own < 0, -1, own - inputs.offsets[each["moment"]])
-        return ForecastExamples(inputs, np.full(len(moments), patient.subject_id), tests, pairs)
+        return ForecastExamples(inputs, np.full(len(moments), patient.number), tests, pairs)
 
     def _moments(self, patient: Patient, random: np.random.Generator) -> np.ndarray:
         """Random ones that something was observed after, and those of the users' outcomes."""

@@ -8,13 +8,16 @@ import numpy as np
 import pyarrow as pa
 
 from ...data import PreparedDataset
+from ...data.aggregates import patient_numbers
 from ...models.ehr_spelling import DEATH, milestone_of
 from .follow_up import Course, as_hours
 
 
 @dataclass
 class Patient:
-    subject_id: int
+    """`number` is shared by the subjects that are one person, such as their unit stays."""
+
+    number: int
     table: pa.Table
     course: Course
     #: For each user's outcome: the time, hours and event of each of this patient's cases.
@@ -29,6 +32,7 @@ def read_patients(dataset: PreparedDataset, subjects: np.ndarray) -> Iterator[Pa
     for name in (name for name, task in dataset.tasks.items() if task.horizon_hours):
         for subject, time, hours, observed in zip(*dataset.durations(name).to_pydict().values(), strict=True):
             durations[subject][name].append((float(as_hours(time)), hours, observed))
+    numbers = dict(zip(subjects.tolist(), patient_numbers(dataset, subjects).tolist(), strict=True))
     milestones = {code: milestone_of(code) for code in dataset.codes()["code"].to_pylist()}
     for subject, table in dataset.records(subjects):
         own, times = sorted(stays[subject], key=lambda stay: stay["start"]), as_hours(table["time"])
@@ -41,4 +45,4 @@ def read_patients(dataset: PreparedDataset, subjects: np.ndarray) -> Iterator[Pa
         cases = [time for rows in durations[subject].values() for time, *_ in rows]
         if len(times := np.unique(np.concatenate([inputs, starts, cases]))):
             course = Course(times, starts, np.nan_to_num(ends, nan=np.inf), died, death, float(as_hours(until)))
-            yield Patient(subject, table, course, durations[subject])
+            yield Patient(numbers[subject], table, course, durations[subject])

@@ -17,7 +17,7 @@ CHECKED_MOMENTS, CHUNK = 20_000, 1 << 18
 
 def _patients(examples: ForecastExamples, pairs: np.ndarray, num_targets: int) -> np.ndarray:
     """For each target, how many patients have one of the `pairs`."""
-    patient_of = np.unique(examples.subjects, return_inverse=True)[1]
+    patient_of = np.unique(examples.patients, return_inverse=True)[1]
     keys = np.unique(patient_of[pairs["moment"]] * num_targets + pairs["target"])
     return np.bincount(keys % num_targets, minlength=num_targets)
 
@@ -36,7 +36,7 @@ def limit_horizons(targets: ForecastTargets, examples: ForecastExamples, min_pat
             target.num_horizons = recorded
         else:
             own = np.sort(events[events["target"] == index], order="hours")[::-1]
-            longest = own["hours"][np.unique(examples.subjects[own["moment"]], return_index=True)[1]]
+            longest = own["hours"][np.unique(examples.patients[own["moment"]], return_index=True)[1]]
             target.num_horizons = supported_horizons(longest, min_patients)
 
 

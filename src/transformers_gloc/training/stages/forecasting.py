@@ -116,17 +116,17 @@ def make_examples(workspace: Workspace) -> tuple[ForecastTargets, ForecastExampl
         return None
     fit_usual_risks(targets, train)
     hours = np.expm1(4 * train.inputs.stays[:, 1])
-    targets.longest_hours = 1.25 * float(shared_quantiles(hours, train.subjects, [0.995])[0]) + 1
+    targets.longest_hours = 1.25 * float(shared_quantiles(hours, train.patients, [0.995])[0]) + 1
     return targets, train, examples("tuning", MAX_TUNING_PATIENTS)
 
 
 def _fit_grid(workspace: Workspace, sample: list[Patient]) -> tuple[np.ndarray, np.ndarray]:
     """The concepts that have numbers, and their quantiles. One that the sample has too seldom gets a flat row."""
     vocabulary, parts = workspace.vocabulary, []
-    for number, patient in enumerate(sample):
+    for patient in sample:
         events = Timeline.of(patient.table, vocabulary).at(as_times(patient.course.times[-1])).events
         events = events[~np.isnan(events.value)]
-        parts.append((events.concept, events.value, np.full(len(events), number)))
+        parts.append((events.concept, events.value, np.full(len(events), patient.number)))
     concept, value, patient_of = map(np.concatenate, zip(*parts, strict=True))
     concepts, order = np.flatnonzero(vocabulary.is_numeric), np.argsort(concept, kind="stable")
     grid = np.zeros((len(concepts), GRID_SIZE), np.float32)
