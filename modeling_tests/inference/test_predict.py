@@ -8,6 +8,7 @@ import pytest
 
 from modeling_tests.command import gloc
 from transformers_gloc.data.case_lists import cases_through_stays
+from transformers_gloc.inference import batching
 from transformers_gloc.inference.loading import load_pipeline
 
 
@@ -66,6 +67,23 @@ def test_embed_writes_the_pipelines_vector_for_each_case(tiny_run, tmp_path):
     gloc(*arguments, tmp_path / "one.csv", "--task", "mortality")
     subject, _, time, *numbers = (tmp_path / "one.csv").read_text().splitlines()[1].split(",")
     assert list(map(float, numbers)) == pytest.approx(vectors[int(subject), time], abs=1e-4)
+
+
+def test_workers_give_the_answers_of_one_process_in_its_order(tiny_run, predict, monkeypatch):
+    def answers():
+        labelled = batching.answer_labels(
+            load_pipeline(tiny_run.out), tiny_run.dataset, "mortality", "train", ("direct",)
+        )
+        return labelled, predict("--task", "mortality"), predict("--event", "death", "--within", "1d", "--every", "5d")
+
+    monkeypatch.setattr(batching, "batch_size", lambda _: 16)
+    alone = answers()
+    monkeypatch.setattr(batching, "count_workers", lambda *_: 2)
+    shared = answers()
+    assert shared[0][0] == alone[0][0] and shared[0][1]["direct"] == pytest.approx(alone[0][1]["direct"], abs=1e-4)
+    for rows, expected in zip(shared[1:], alone[1:], strict=True):
+        probabilities = [[row.pop("predicted_boolean_probability") for row in each] for each in (rows, expected)]
+        assert rows == expected and probabilities[0] == pytest.approx(probabilities[1], abs=1e-4)
 
 
 def test_an_open_stay_is_followed_to_its_last_event(tmp_path):

@@ -1,11 +1,11 @@
 """Putting a dataset's cases to the pipeline, a batch at a time."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import groupby, islice
-from typing import Any
+from functools import partial
+from itertools import chain, groupby, islice
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,9 @@ from ..models.answering import Query
 from ..models.ehr_events import Timeline
 from ..models.ehr_tasks import TaskSpec
 from ..progress import progress
+from .workers import count_workers, map_in_workers
 
+Result = TypeVar("Result")
 #: A batch holds about this many numbers in one layer of a 64-token chain, whatever the model's width.
 BATCH_BUDGET = 2**21
 #: The pipeline's keywords that say what is asked: a `task`, a `question`, or an `event` with its limit and horizon.
@@ -59,16 +61,41 @@ def ask_in_batches(
 
 def read_in_batches(dataset: PreparedDataset, points: pa.Table, size: int, description: str) -> Iterator[list[Asked]]:
     """The `points` with their records, in the dataset's order. Only one batch of them is ever in memory."""
-    points = points.sort_by([("subject_id", "ascending"), ("prediction_time", "ascending")]).combine_chunks()
-    subjects = points["subject_id"].to_numpy()
+    with progress(None, description, len(points)) as bar:
+        for batch in _batches(dataset, points, size):
+            yield batch
+            bar.update(len(batch))
+
+
+def map_batches(
+    ask: EhrQuestionAnsweringPipeline,
+    dataset: PreparedDataset,
+    points: pa.Table,
+    description: str,
+    function: Callable[[list[Asked]], Result],
+) -> Iterator[Result]:
+    """`function` of each batch of `read_in_batches`, in order. Many cases are shared among the CPU's cores."""
+    size, workers = batch_size(ask), count_workers(ask.model.device, len(points))
+    with progress(None, description, len(points)) as bar:
+        batches = partial(_batches, dataset, points, size)
+        for count, result in map_in_workers(lambda batch: (len(batch), function(batch)), batches, workers):
+            yield result
+            bar.update(count)
+
+
+def _batches(dataset: PreparedDataset, points: pa.Table, size: int) -> Iterator[list[Asked]]:
+    points = points.sort_by([("subject_id", "ascending"), ("prediction_time", "ascending")])
+    subjects, times = points["subject_id"].to_numpy(), points["prediction_time"].cast(pa.timestamp("us")).to_numpy()
+    has_labels = "boolean_value" in points.column_names
+    labels = points["boolean_value"].to_numpy() if has_labels else np.full(len(points), None)
 
     def cases() -> Iterator[Asked]:
         for subject, table in dataset.records(subjects):
-            start, stop = subjects.searchsorted(subject), subjects.searchsorted(subject, "right")
-            for row in points.slice(start, stop - start).to_pylist():
-                yield Asked(Point(subject, row["prediction_time"], row.get("boolean_value")), table)
+            own = slice(subjects.searchsorted(subject), subjects.searchsorted(subject, "right"))
+            for time, label in zip(times[own].tolist(), labels[own].tolist(), strict=True):
+                yield Asked(Point(subject, time, label), table)
 
-    stream = iter(progress(cases(), description, len(points)))
+    stream = cases()
     return iter(lambda: list(islice(stream, size)), [])
 
 
@@ -79,12 +106,16 @@ def with_timelines(ask: EhrQuestionAnsweringPipeline, batch: list[Asked]) -> Ite
         yield from ((asked, timeline) for asked in cases)
 
 
-def preprocess(ask: EhrQuestionAnsweringPipeline, batch: list[Asked], **question: Any) -> list[Asked]:
-    """`batch`, with each case's `query` filled in."""
+def preprocess(
+    ask: EhrQuestionAnsweringPipeline, batch: list[Asked], explain: bool = True, **question: Any
+) -> list[Asked]:
+    """`batch`, with each case's `query` filled in. Without `explain`, a forecast's can only be answered directly."""
+    task = find_question(ask, question)
     for asked, timeline in with_timelines(ask, batch):
-        asked.query = None
-        with suppress(RecordError):
-            asked.query = ask.preprocess(question, record=timeline, prediction_time=asked.point.prediction_time)
+        try:
+            asked.query = ask.query(task, timeline.at(asked.point.prediction_time), explain)
+        except RecordError:
+            asked.query = None
     return batch
 
 
@@ -102,11 +133,16 @@ def answer_split(
     """
     labels = dataset.labels(task, split)
     labels = labels.take(np.sort(np.random.default_rng(0).permutation(len(labels))[:at_most]))
-    for batch in ask_in_batches(ask, dataset, labels, f"{task}, {split}", task=task):
-        if known := [(asked.point, asked.query) for asked in batch if asked.query]:
-            by_mode = [ask.log_odds([query for _, query in known], mode) for mode in modes]
-            for (point, query), *log_odds in zip(known, *by_mode, strict=True):
-                yield point, query.task, dict(zip(modes, log_odds, strict=True))
+
+    def answer(batch: list[Asked]) -> list[tuple[Point, TaskSpec, dict[str, float]]]:
+        known = [(asked.point, asked.query) for asked in preprocess(ask, batch, task=task) if asked.query]
+        by_mode = [ask.log_odds([query for _, query in known], mode) for mode in modes] if known else []
+        return [
+            (point, query.task, dict(zip(modes, log_odds, strict=True)))
+            for (point, query), *log_odds in zip(known, *by_mode, strict=True)
+        ]
+
+    return chain.from_iterable(map_batches(ask, dataset, labels, f"{task}, {split}", answer))
 
 
 def answer_labels(

@@ -89,7 +89,7 @@ class CaseExplainer:
         start, end = span
         step = timedelta(hours=max(1, math.ceil((end - start) / timedelta(hours=CURVE_POINTS))))
         times = sorted({at, end, *(start + index * step for index in range((end - start) // step + 1))})
-        cases = preprocess(self.ask, [Asked(Point(0, time), record) for time in times], **question)
+        cases = preprocess(self.ask, [Asked(Point(0, time), record) for time in times], False, **question)
         queries = {asked.point.prediction_time: asked.query for asked in cases if asked.query}
         replies = self.ask.forward(list(queries.values()), explain=False) if len(queries) > 1 else []
         return list(zip(queries, map(self.ask.postprocess, replies), strict=False))

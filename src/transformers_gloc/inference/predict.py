@@ -10,10 +10,10 @@ from typing import Any
 import pyarrow as pa
 
 from ..data import PreparedDataset, Task
-from ..distributed import is_main, processes, shared_map
+from ..distributed import is_launched, is_main, processes, shared_map
 from ..errors import InputError
 from ..models import EhrQuestionAnsweringPipeline
-from .batching import Asked, Question, batch_size, find_question, preprocess, read_in_batches
+from .batching import Asked, Question, batch_size, find_question, map_batches, preprocess, read_in_batches
 from .case_files import CASE_FIELDS, check_case_file, write_case_file
 
 EVENT = pa.struct(
@@ -84,7 +84,7 @@ def write_answers(
     def answer(batch: list[Asked]) -> list[list[dict[str, Any]]]:
         rows: list[list[dict[str, Any]]] = [[] for _ in batch]
         for question, words in zip(questions, worded, strict=True):
-            queries = [asked.query for asked in preprocess(ask, batch, **question) if asked.query]
+            queries = [asked.query for asked in preprocess(ask, batch, explain, **question) if asked.query]
             results = map(ask.postprocess, ask.forward(queries, explain=explain) if queries else [])
             for own, asked in zip(rows, batch, strict=True):
                 own.append({"question": words} | (_row(next(results), asked.record) if asked.query else {}))
@@ -104,7 +104,7 @@ def write_cases(
 ) -> int:
     """Stream the rows that `rows_of` gives for each case of a batch into `out`, and return how many are empty.
 
-    Several processes take a batch each in turn, and the main one writes.
+    Under a launcher, the processes take a batch each in turn, and the main one writes.
     """
     empty = 0
 
@@ -116,13 +116,16 @@ def write_cases(
             rows += [row | case | {"source_id": source_id} for row in own]
         return pa.Table.from_pylist(rows, schema)
 
-    def tables() -> Iterator[pa.Table]:
-        nonlocal empty
+    def launched_tables() -> Iterator[pa.Table]:
         batches = read_in_batches(dataset, points, batch_size(ask), description)
         while one_each := list(islice(batches, processes().num_processes)):
-            for table in shared_map(lambda own: list(map(table_of, own)), one_each):
-                empty += table.column(len(CASE_FIELDS)).null_count
-                yield table
+            yield from shared_map(lambda own: list(map(table_of, own)), one_each)
+
+    def tables() -> Iterator[pa.Table]:
+        nonlocal empty
+        for table in launched_tables() if is_launched() else map_batches(ask, dataset, points, description, table_of):
+            empty += table.column(len(CASE_FIELDS)).null_count
+            yield table
 
     if is_main():
         write_case_file(out, schema, tables())

@@ -109,7 +109,7 @@ def make_positions(events: Events, vocabulary: EhrVocabulary, pooled: bool, max_
         starts, stops, statistics = pool(events)
     else:
         starts, stops = np.arange(len(events)), np.arange(len(events)) + 1
-    kept = np.argsort(np.nan_to_num(events.hours[stops - 1], nan=-1), kind="stable")[:max_positions]
+    kept = np.fmax(events.hours[stops - 1], -1).argsort(kind="stable")[:max_positions]
     starts, stops = starts[kept], stops[kept]
     latest = events[stops - 1]
     qualifier = qualifiers(latest, vocabulary)
@@ -117,7 +117,7 @@ def make_positions(events: Events, vocabulary: EhrVocabulary, pooled: bool, max_
         "ehr_concept_ids": latest.concept.astype(np.int64),
         "ehr_type_ids": vocabulary.type_ids[latest.concept],
         "ehr_date_ranks": np.unique(latest.stay if pooled else latest.day, return_inverse=True)[1],
-        "ehr_ages": np.nan_to_num((latest.age - 50) / 100),
+        "ehr_ages": np.where(np.isnan(latest.age), 0, (latest.age - 50) / 100),
     }
     if pooled:
         statistics = statistics[kept]

@@ -14,6 +14,7 @@ from .ehr_events import Snapshot
 from .ehr_positions import Positions
 from .ehr_records import RecordError
 from .ehr_spelling import canonical_column
+from .ehr_tasks import TaskSpec
 from .evidence_wording import explain
 from .forecasting import is_in_hospital
 from .response_format import NO, YES
@@ -25,6 +26,7 @@ OPTIONS = ("explain", "effects", "grounded", "seed", "max_chain_tokens")
 BATCH_SIZE = 64
 #: Further forecasts about one record cost so little that this many join its batch.
 MAX_SHARED_FORECASTS = 1024
+NO_POSITIONS = Positions({}, *np.zeros((4, 0), int))
 #: The evidence of a bullet that the record does not support.
 UNSUPPORTED = dict.fromkeys(("finding", "probability_without", "effect", "value", "unit", "time"))
 
@@ -97,9 +99,9 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
             elif str(case.get("prediction_time")) != str(before.get("prediction_time")):
                 query = self.preprocess(first | {"record": query.snapshot.timeline})
             else:
-                query = self._asking(first, query.snapshot, query.positions, query.findings)
+                query = self._asking(self._find_task(first), query.snapshot, query.positions, query.findings)
             before, record = case, (query.snapshot, query.positions, query.findings)
-            yield [query, *(self._asking(other, *record) for other in others)] if has_list else query
+            yield [query, *(self._asking(self._find_task(other), *record) for other in others)] if has_list else query
 
     def embed(self, cases: Any = None, *, batch_size: int = BATCH_SIZE, **shared: Any) -> np.ndarray:
         """A vector for one case of `record` and `prediction_time`, or a matrix with a row for each of a list of cases.
@@ -137,13 +139,22 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
     def preprocess(self, case: Any, **shared: Any) -> Query:
         case = _whole_case(case, shared)
         snapshot = self.processor.cut(case["record"], case.get("prediction_time"))
+        return self.query(self._find_task(case), snapshot)
+
+    def query(self, task: TaskSpec, snapshot: Snapshot, explain: bool = True) -> Query:
+        """`preprocess`, for a question that has been looked up already. It is for scoring many cases."""
+        if task.forecast and not explain and len(snapshot.events):  # The forecaster reads the events themselves.
+            return self._asking(task, snapshot, NO_POSITIONS, {})
         positions = self.processor.positions(snapshot.events)
-        return self._asking(case, snapshot, positions, positions.findings(self.processor.vocabulary))
+        return self._asking(task, snapshot, positions, positions.findings(self.processor.vocabulary))
+
+    def _find_task(self, case: dict[str, Any]) -> TaskSpec:
+        return self.processor.find_task(*map(case.get, QUESTION_FIELDS))
 
     def _asking(
-        self, case: dict[str, Any], snapshot: Snapshot, positions: Positions, findings: dict[str, list[int]]
+        self, task: TaskSpec, snapshot: Snapshot, positions: Positions, findings: dict[str, list[int]]
     ) -> Query:
-        task = self.processor.find_task(*map(case.get, QUESTION_FIELDS)).at(snapshot)
+        task = task.at(snapshot)
         if task.forecast and self.processor.forecasts:
             is_in_hospital(self.processor.forecasts, task, snapshot)
             return Query(task, [], positions, findings, snapshot)
