@@ -19,9 +19,9 @@ patients["died"] = random.logistic(size=count) < patients["lactate"] + patients[
 run = gloc.train(patients, out, recipe, id_column="id", target="died")
 print(run.metrics.query("metric == 'auroc' and task == 'died'"))
 
-# Ask about a patient that the model has not seen. `prepare` has turned each row into a record of events.
-case = run.dataset.labels("died", "held_out").to_pylist()[0]
-_, record = next(run.dataset.records([case["subject_id"]]))
+# Ask about new patients: many at once, or one with the evidence.
+new = pd.DataFrame({"age": [45, 84], "lactate": [1.1, 5.2], "sodium": [140, 133]})
+print(risks := run.predict(new, task="died"))
 ask = run.pipeline()
-answer = ask(record=record, task="died", prediction_time=case["prediction_time"])
+answer = ask(record=run.record(new.iloc[1]), task="died")
 print(answer["answer"], f"{answer['probability']:.0%}", *(item["text"] for item in answer["evidence"]), sep="\n")

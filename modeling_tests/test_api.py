@@ -8,13 +8,16 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import transformers
 from accelerate.state import AcceleratorState, PartialState
+from typer.testing import CliRunner
 
 import transformers_gloc as gloc
 from transformers_gloc import progress
+from transformers_gloc.cli import app
 
 
 def process_state():
@@ -49,6 +52,13 @@ def test_the_example_goes_from_a_data_frame_to_an_answer(tiny_recipe, tmp_path, 
     made = runpy.run_path(str(example))
     auroc = made["run"].metrics.set_index(["system", "task", "metric"])["value"]["lightgbm_summaries", "died", "auroc"]
     assert auroc > 0.7 and made["answer"]["unread"] == [] and made["answer"]["reasoning"]
+    risks = made["risks"]["predicted_boolean_probability"].tolist()
+    assert risks[1] == pytest.approx(made["answer"]["probability"], abs=1e-4)
+    made["new"].to_csv(tmp_path / "new.csv", index=False)
+    flags = ["--task", "died", "--out", str(tmp_path / "risks.csv")]
+    CliRunner().invoke(app, ["predict", str(out / "model"), str(tmp_path / "new.csv"), *flags], catch_exceptions=False)
+    written_risks = pd.read_csv(tmp_path / "risks.csv").sort_values("subject_id")["predicted_boolean_probability"]
+    assert written_risks.tolist() == pytest.approx(risks, abs=1e-4)
     written = (out / "model" / "config.json").stat().st_mtime_ns
     gloc.train(made["patients"].copy(), out)
     assert (out / "model" / "config.json").stat().st_mtime_ns == written

@@ -2,18 +2,21 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .data import PreparedDataset
 from .errors import InputError
+from .folders import scratch_folder
 from .process_state import isolated
 from .training.recipe import load_recipe, merge, recipe_of_run
 
 if TYPE_CHECKING:
     import pandas as pd
+    import pyarrow as pa
 
     from .models import EhrQuestionAnsweringPipeline
 
@@ -47,6 +50,44 @@ class Run:
             from .inference.loading import load_pipeline
 
             return load_pipeline(self.folder)
+
+    def predict(self, rows: Any, *, explain: bool = False, **question: Any) -> "pd.DataFrame":
+        """Answer for new rows, which are read as the run's own source was. They need no outcome and no id.
+
+        Args:
+            rows: A data frame, one row as a dict or a Series, or anything else that [`prepare`] reads.
+            explain (`bool`, *optional*, defaults to `False`): Adds `reasoning` and `evidence`.
+            question: The pipeline's keywords, such as `task="died"`.
+
+        Returns:
+            `pandas.DataFrame`: The columns of `gloc predict`, with a row for each case. `source_id` is the patient's
+            id or, where the rows have none, the row's number from 1.
+        """
+        import pandas as pd
+
+        ask = self.pipeline()
+        with isolated(), self._prepared(rows) as dataset:
+            from .inference.predict import points_to_ask, write_answers
+
+            file = dataset.path.with_name("answers.parquet")
+            write_answers(ask, dataset, points_to_ask(ask, dataset, question, None), file, [question], explain)
+            answers = pd.read_parquet(file)
+        return answers.sort_values(["subject_id", "prediction_time"], ignore_index=True)
+
+    def record(self, row: Any) -> "pa.Table":
+        """One patient's row or rows of a table like the run's own, as the `record` that the pipeline takes."""
+        with self._prepared(row) as dataset:
+            records = [record for _, record in dataset.records()]
+        if len(records) > 1:
+            raise InputError(f"These rows are {len(records)} records. Give one, or use `predict`.")
+        return records[0]
+
+    @contextmanager
+    def _prepared(self, rows: Any) -> Iterator[PreparedDataset]:
+        from .data import prepare
+
+        with scratch_folder(self.folder) as scratch:
+            yield prepare(rows, scratch / "data", trained_reading=self.dataset.reading)
 
 
 def train(

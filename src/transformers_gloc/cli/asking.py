@@ -51,7 +51,7 @@ def predict(
     check_answer_file(out)
     interval, ask = _interval(at, every, cases), load_model(model)
     questions = _questions(ask, within, task=task, question=question, event=event, below=below, above=above)
-    with open_dataset(data, out.parent, overrides) as dataset:
+    with open_dataset(ask, data, out.parent, overrides) as dataset:
         console.print(adapt(ask, dataset).summary())
         points = _listed_points(dataset, interval, cases, out.parent, overrides)
         if points is None:
@@ -85,7 +85,7 @@ def explain(
         raise InputError("A page shows one question. With --html, give --within once.")
     ask = load_model(model)
     questions = _questions(ask, within, task=task, question=question, event=event, below=below, above=above)
-    with open_dataset(data, html.parent if html else Path(), overrides) as dataset:
+    with open_dataset(ask, data, html.parent if html else Path(), overrides) as dataset:
         console.print(adapt(ask, dataset).summary())
         explainer, subject_id = CaseExplainer(ask, dataset), dataset.subject_id(subject)
         cases = [explainer.explain(subject_id, asked, at and dataset.on_clock(at)) for asked in questions]
@@ -113,7 +113,7 @@ def embed(
 
     check_embedding_file(out)
     interval, ask = _interval(at, every, cases), load_model(model)
-    with open_dataset(data, out.parent, overrides) as dataset:
+    with open_dataset(ask, data, out.parent, overrides) as dataset:
         console.print(adapt(ask, dataset).summary())
         points, at = _listed_points(dataset, interval, cases, out.parent, overrides), at and dataset.on_clock(at)
         if points is None:
@@ -140,8 +140,10 @@ def evaluate(
     from ..inference.adaptation import adapt
 
     options = {"chain_cases": 0 if direct_only else chain_cases, "evidence_cases": evidence_cases, "chains": chains}
-    with replacing(out, RESULTS_MARKER) as draft, open_dataset(data, draft, overrides) as dataset:
-        ask = load_model(model)
+    with (
+        replacing(out, RESULTS_MARKER) as draft,
+        open_dataset(ask := load_model(model), data, draft, overrides) as dataset,
+    ):
         console.print((coverage := adapt(ask, dataset)).summary())
         evaluate_model(ask, dataset, coverage, draft, **options)
     print_results(console, out)
@@ -152,8 +154,10 @@ def calibrate(model: Model, data: Source, out: OutFolder, overrides: DataOverrid
     from ..evaluation.external_validation import MODEL_MARKER, calibrate_copy
     from ..inference.adaptation import adapt
 
-    with replacing(out, MODEL_MARKER) as draft, open_dataset(data, draft, overrides) as dataset:
-        ask = load_model(model)
+    with (
+        replacing(out, MODEL_MARKER) as draft,
+        open_dataset(ask := load_model(model), data, draft, overrides) as dataset,
+    ):
         console.print(adapt(ask, dataset).summary())
         calibrate_copy(ask, dataset, draft)
     for name, task in ask.processor.tasks.items():
@@ -184,7 +188,9 @@ def load_model(model: str) -> "EhrQuestionAnsweringPipeline":
 
 
 @contextmanager
-def open_dataset(data: Any, beside: Path, overrides: list[str] | None) -> Iterator["PreparedDataset"]:
+def open_dataset(
+    ask: "EhrQuestionAnsweringPipeline", data: Any, beside: Path, overrides: list[str] | None
+) -> Iterator["PreparedDataset"]:
     """A prepared dataset as it is. A raw source is prepared in the folder `beside`, and removed afterwards."""
     from ..data import PreparedDataset, is_prepared, prepare
     from ..distributed import on_main
@@ -198,7 +204,12 @@ def open_dataset(data: Any, beside: Path, overrides: list[str] | None) -> Iterat
         @on_main
         def prepared() -> PreparedDataset:
             scratch = stack.enter_context(scratch_folder(beside))
-            return prepare(data, scratch / "data", load_data_settings(overrides or []))
+            return prepare(
+                data,
+                scratch / "data",
+                load_data_settings(overrides or []),
+                trained_reading=ask.model.config.source_reading,
+            )
 
         yield prepared()
 

@@ -30,7 +30,7 @@ def serve(
     with listen(host, port, token) as listener, ExitStack() as stack:
         ask = load_model(model)
         if data is not None:
-            dataset = stack.enter_context(open_dataset(data, Path(), overrides))
+            dataset = stack.enter_context(open_dataset(ask, data, Path(), overrides))
             console.print(adapt(ask, dataset).summary())
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
         hint = " In a browser, add ?token= and the token." * bool(token)

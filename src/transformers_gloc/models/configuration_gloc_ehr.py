@@ -59,6 +59,7 @@ class GlocEhrConfig(Qwen3Config):
         trained_on, site_fingerprint: The name of the source that trained the checkpoint, and that site's fingerprint.
         data_terms: Whether that source is "simulated", "open", "credentialed" or of "unknown" terms.
         data_origins: The title, terms and credit of that source, then of any that it was adapted to.
+        source_reading: How the columns of a wide or mapped source were read, so that new rows are read alike.
         description_backbone: The pretrained model that embedded the descriptions. With None, it was trained from
             scratch, and lies in the checkpoint's `description_backbone` folder.
     """
@@ -113,6 +114,7 @@ class GlocEhrConfig(Qwen3Config):
     site_fingerprint: str | None = None
     data_terms: str = "unknown"
     data_origins: list[dict[str, str]] | None = None
+    source_reading: dict | None = None
     description_backbone: str | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:

@@ -96,6 +96,7 @@ class Workspace:
             "site_fingerprint": site_of(self.dataset),
             "data_terms": self.dataset.terms,
             "data_origins": [asdict(self.dataset.origin)],
+            "source_reading": self.dataset.reading,
             # A relative folder could not be told from a Hub name, once the working directory has changed.
             "description_backbone": str(Path(name).resolve()) if name and Path(name).is_dir() else name,
         }
