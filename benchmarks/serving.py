@@ -33,7 +33,8 @@ def requests_of(run, explain):
     records, pairs = dict(dataset.records(labels["subject_id"])), []
     for row in labels.to_pylist():
         events, now = records[row["subject_id"]].select(COLUMNS).to_pylist(), row["prediction_time"]
-        known = [{k: v for k, v in e.items() if v is not None} for e in events if (e["time"] or now) <= now]
+        events = [event for event in events if (event["time"] or now) <= now]
+        known = [{k: v for k, v in e.items() if v is not None or k == "time"} for e in events]
         body = json.dumps({"record": known, "task": task, "prediction_time": now, "explain": explain}, default=str)
         pairs.append((body.encode(), ask(**json.loads(body))))
     return pairs
