@@ -135,7 +135,7 @@ def _observation(resource: Resource, links: Links) -> Iterator[Row]:
 def _result(part: Resource) -> Row:
     """The value of an observation or a component. Free text goes into `comment`, of which little is kept."""
     normal = (each for each in part.get("referenceRange") or () if codes_of(each.get("type")) <= {"normal"})
-    bounds = next(normal, {})
+    bounds: Row = next(normal, {})
     row = {f"range_{side}": (bounds.get(side) or {}).get("value") for side in ("low", "high")}
     if quantity := part.get("valueQuantity"):
         number, sign = quantity.get("value"), quantity.get("comparator")

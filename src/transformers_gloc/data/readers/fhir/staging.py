@@ -83,7 +83,7 @@ def _rows(kind: str, resource: Resource, links: Links, number: int) -> list[Row]
         "updated": _seconds(updated) if updated else None,
         "source_row": number,
     }
-    rows = [shared | row for row in KINDS[kind][0](resource, links)]
+    rows: list[Row] = [shared | row for row in KINDS[kind][0](resource, links)]
     # The audit counts a resource as kept if any of its parts is.
     rows.sort(key=lambda row: bool(row.get("dropped")))
     for index, row in enumerate(rows):
