@@ -229,6 +229,12 @@ def test_one_columns_decimal_mark_settles_anothers_thousands(tmp_path, count, le
     assert read == {"count": (150_250, None, None), "level": (0.75, None, "g/L"), "smoker": (None, "never", None)}
 
 
+def test_more_columns_than_are_judged_at_once(tmp_path):
+    rows = [{"id": 1} | {f"g{n}": f"{n},5" if n % 100 == 1 else n for n in range(120)}]
+    read = record(prepared(tmp_path, table(tmp_path, rows), id_column="id"), 1)
+    assert read == {f"g{n}": (n + 0.5 * (n % 100 == 1), None, None) for n in range(120)}
+
+
 def test_headers_and_cells_stay_text(tmp_path):
     odd = "a'); DROP TABLE dictionary; -- \"|{0}"
     rows = [{"id": n, odd: f"it's {odd}", "7": n, "Age > 65": n} for n in range(2)]

@@ -3,12 +3,14 @@
 import glob
 import itertools
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import duckdb
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from ..settings import DataSettings
 from .clock import Clock
@@ -16,6 +18,7 @@ from .clock import Clock
 # DuckDB's limit covers its buffers only. The rest is left for Python, Arrow and the allocator.
 _BUFFER_SHARE = 0.5
 _GB_PER_THREAD = 0.5
+_BATCH_CELLS = 1 << 23
 
 _MACROS = r"""
 CREATE TYPE event_type AS ENUM
@@ -42,6 +45,11 @@ def identifier(name: str) -> str:
 def listed(values: Iterable[object]) -> str:
     """`values` as the right side of IN."""
     return "(" + ", ".join(str(value) if isinstance(value, int) else quote(value) for value in values) + ")"
+
+
+def among(text: str, values: Iterable[str]) -> str:
+    """SQL for whether `text` is one of a few `values`. IN takes long to plan, which adds up over columns."""
+    return f"regexp_full_match({text}, {quote('|'.join(map(re.escape, values)))})"
 
 
 def file_name(path: Path) -> str:
@@ -97,6 +105,15 @@ class Database:
     def columns(self, sql: str) -> dict[str, str]:
         """The names and types of a query's columns."""
         return {row[0]: row[1] for row in self.rows(f"DESCRIBE {sql}")}
+
+    def write(self, sql: str, file: Path) -> None:
+        """Stream a query's rows, in order, into a Parquet file. DuckDB's own writer needs megabytes for each column."""
+        query = self.connection.sql(sql)
+        batches = query.to_arrow_reader(min(1 << 17, _BATCH_CELLS // len(query.columns)))
+        text = [field.name for field in batches.schema if pa.types.is_string(field.type)]
+        with pq.ParquetWriter(file, batches.schema, use_dictionary=text, write_statistics=False) as writer:
+            for batch in batches:
+                writer.write_batch(batch)
 
     def store(self, name: str, table: pa.Table | pa.RecordBatchReader) -> None:
         self.connection.register("incoming", table)

@@ -5,12 +5,13 @@ A column's spelling is chosen after looking at all of it. Nothing is guessed: on
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from ...errors import InputError
 from .columns import MISSING, Kind
-from .database import Database, listed, quote
+from .database import Database, among, identifier, quote
 
-_NO_VALUE = listed((*MISSING, "NaT", "None", "-", "."))
+_NO_VALUE = (*MISSING, "NaT", "None", "-", ".")
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
 _NAMED_DAYS = ("%Y %m %d", "%Y%m%d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d%b%Y")
 _ZONE = r"'(:\d\d(?:\.\d+)?) ?(Z|UTC|[+-]\d\d(?::?\d\d)?)$'"
@@ -35,7 +36,7 @@ class Column:
 
     @property
     def cell(self) -> str:
-        return f'(CASE WHEN "{self.name}" NOT IN {_NO_VALUE} THEN "{self.name}" END)'
+        return f"(CASE WHEN NOT {among(identifier(self.name), _NO_VALUE)} THEN {identifier(self.name)} END)"
 
     def first(self, condition: str) -> str | None:
         """Where the first filled cell that meets `condition` is, and what it holds."""
@@ -50,8 +51,11 @@ def decimal_mark(columns: Sequence[Column]) -> str | None:
 
     def shows(mark: str) -> bool:
         decimal = rf"'-?(\d*[{mark}](\d\d?|\d{{4,}})|0[{mark}]\d+)'"
-        found = " OR ".join(f'regexp_full_match("{column.name}", {decimal})' for column in columns)
-        return bool(columns[0].db.rows(f"SELECT 1 FROM {columns[0].table} WHERE {found} LIMIT 1"))
+        for table, group in groupby(columns, lambda column: column.table):
+            found = " OR ".join(f'regexp_full_match("{column.name}", {decimal})' for column in group)
+            if columns[0].db.rows(f"SELECT 1 FROM {table} WHERE {found} LIMIT 1"):
+                return True
+        return False
 
     shown = [mark for mark in ",." if len(columns) > 1 and shows(mark)]
     return shown[0] if len(shown) == 1 else None

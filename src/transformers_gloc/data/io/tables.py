@@ -10,12 +10,13 @@ import pyarrow.parquet as pq
 
 from ...errors import InputError
 from .columns import Kind, UnusualSpelling, as_text, standard
-from .database import Database, identifier, parquet, quote
+from .database import Database, identifier, parquet
 from .pipelining import one_ahead
 from .spellings import Column, careful, decimal_mark
 from .table_files import TableFile, open_table, reading
 
 _ROWS = "placeholder"  # An empty column, so that a batch with no values still has a length.
+_GROUP_COLUMNS = 100
 _ARROW_TYPES = {
     "VARCHAR": pa.dictionary(pa.int32(), pa.string()),
     "BIGINT": pa.int64(),
@@ -74,15 +75,7 @@ def load_columns(
     except UnusualSpelling:
         text = staged.with_suffix(".text")
         _stage(text, [(column, "VARCHAR") for column in present], _batches(parts, kinds, as_text, typed=False), limit)
-        db.run(f"CREATE OR REPLACE VIEW as_text AS {_numbered('*', text)}")
-        texts = {column: Column(db, "as_text", column, origin, headers[column]) for column in present}
-        mark = decimal_mark([texts[column] for column, kind in present.items() if kind is Kind.NUMBER])
-        read = [sql for column, kind in present.items() for sql in careful(kind, texts[column], mark)]
-        values = [
-            f"CAST({sql} AS {kind}) AS {identifier(part)}" for sql, (part, kind) in zip(read, stored, strict=True)
-        ]
-        db.run(f"COPY (SELECT {', '.join(values)} FROM as_text) TO {quote(staged)} (FORMAT parquet)")
-        text.unlink()
+        _parse_text(db, text, staged, present, origin, headers)
         filled = {part for part, _ in stored}
 
     cells = {part: identifier(part) for part in filled}
@@ -97,6 +90,29 @@ def load_columns(
     ]
     db.run(f"CREATE OR REPLACE VIEW {name} AS {_numbered(', '.join(selected), staged)}")
     return db.value(f"SELECT count(*) FROM {name}")
+
+
+def _parse_text(
+    db: Database, text: Path, staged: Path, kinds: Mapping[str, Kind], origin: str, headers: Mapping[str, str]
+) -> None:
+    """Turn the all-text file `text` into the typed file `staged`, judging each column's spelling from all its cells."""
+    # Each column is queried several times, and a query takes longer the wider its file. So a wide one is cut up.
+    groups = [list(kinds)[start : start + _GROUP_COLUMNS] for start in range(0, len(kinds), _GROUP_COLUMNS)]
+    files = [text] if len(groups) == 1 else [text.with_suffix(f".text{number}") for number in range(len(groups))]
+    columns: dict[str, Column] = {}
+    for group, file in zip(groups, files, strict=True):
+        if file != text:
+            db.write(f"SELECT {', '.join(map(identifier, group))} FROM {parquet(text)}", file)
+        columns |= {name: Column(db, f"({_numbered('*', file)})", name, origin, headers[name]) for name in group}
+    mark = decimal_mark([columns[name] for name, kind in kinds.items() if kind is Kind.NUMBER])
+    values = [
+        f"CAST({sql} AS {sql_type}) AS {identifier(part)}"
+        for name, kind in kinds.items()
+        for sql, (part, sql_type) in zip(careful(kind, columns[name], mark), kind.columns(name).items(), strict=True)
+    ]
+    db.write(f"SELECT {', '.join(values)} FROM {parquet(text)}", staged)
+    for file in {text, *files}:
+        file.unlink()
 
 
 def _numbered(columns: str, file: Path) -> str:

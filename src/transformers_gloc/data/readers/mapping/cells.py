@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ....errors import InputError
 from ...io.columns import Kind
-from ...io.database import Database, listed
+from ...io.database import Database, among, listed
 from ...io.table_files import open_table, reading
 from ...io.tables import load_columns
 from ...spelling import canonical_column, parse_result
@@ -17,7 +17,7 @@ from .language import Span
 #: Cells that say that there is no value, in lower case. "None" and "unknown" can be categories, but not numbers.
 NO_VALUE = ("na", "n/a", "n.a.", "nan", "nat", "null", "-", "--", ".", "#value!", "#div/0!", "#ref!", "#null!", "#num!")
 NO_NUMBER = ("none", "unknown", "missing", "not done", "not measured", "not available", "nd", "n.d.")
-MAX_COLUMNS = 5000
+MAX_COLUMNS = 2500
 
 
 @dataclass(frozen=True)
@@ -79,13 +79,13 @@ class Cells:
             self.aliases[name, kind] = f"c{len(self.aliases)}"
         return self.aliases[name, kind]
 
-    def _unless_missing(self, text: str, words: Iterable[str]) -> str:
+    def unless_missing(self, text: str, words: Iterable[str] = NO_VALUE) -> str:
         numbers = [f"{word}.0" for word in self.missing if re.fullmatch(r"-?\d+", word)]
-        spellings = listed([*words, *numbers, *(word.lower() for word in self.missing)])
-        return f"(CASE WHEN lower({text}) NOT IN {spellings} THEN {text} END)"
+        spellings = [*words, *numbers, *(word.lower() for word in self.missing)]
+        return f"(CASE WHEN NOT {among(f'lower({text})', spellings)} THEN {text} END)"
 
     def text(self, column: str | None) -> str:
-        return self._unless_missing(self.raw(column, Kind.TEXT), NO_VALUE) if column else "CAST(NULL AS VARCHAR)"
+        return self.unless_missing(self.raw(column, Kind.TEXT)) if column else "CAST(NULL AS VARCHAR)"
 
     def number(self, column: str | None, strict: bool = False) -> str:
         """With `strict`, a cell that holds something else than a number is an error."""
@@ -100,7 +100,7 @@ class Cells:
         """The results in a column of numbers that are none, such as `<5`."""
         if not column:
             return "CAST(NULL AS VARCHAR)"
-        return self._unless_missing(f"{self.raw(column, Kind.NUMBER)}_text", (*NO_VALUE, *NO_NUMBER))
+        return self.unless_missing(f"{self.raw(column, Kind.NUMBER)}_text", (*NO_VALUE, *NO_NUMBER))
 
     def hours(self, span: Span) -> str:
         if span.fixed_hours is not None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ... import icd
+from ...io.columns import Kind
 from ...io.database import listed
 from ...spelling import icd_code
 from .cells import NO_NUMBER, Cells
@@ -132,7 +133,7 @@ def profile(table: Cells, columns: Sequence[str], limit: int | None = None) -> d
     if not columns:
         return {}
     cells = Cells(table.db, table.name, table.paths, table.expected, table.missing)
-    texts = ", ".join(f'{cells.text(column)} AS "{number}"' for number, column in enumerate(columns))
+    texts = ", ".join(f'{cells.raw(column, Kind.TEXT)} AS "{number}"' for number, column in enumerate(columns))
     cells.load(limit)
 
     def matching(pattern: str) -> str:
@@ -147,7 +148,7 @@ def profile(table: Cells, columns: Sequence[str], limit: int | None = None) -> d
         FROM (SELECT cell, value, count(*) AS n, try_cast(replace(value, ',', '.') AS DOUBLE) AS number
               FROM (UNPIVOT (SELECT {texts} FROM {cells.view}) ON COLUMNS(*) INTO NAME cell VALUE value)
               GROUP BY cell, value)
-        GROUP BY cell
+        WHERE {cells.unless_missing("value")} IS NOT NULL GROUP BY cell
     """)
     counts = {columns[number]: rest for number, *rest in found}
     return {column: Profile(cells.header(column), *counts.get(column, ())) for column in columns}
