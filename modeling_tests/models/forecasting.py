@@ -66,6 +66,7 @@ def pipeline(tokenizer, in_stay=False):
     )
     tasks = {name: TaskSpec(question) for name, question in TASKS.items()}
     processor = GlocEhrProcessor(tokenizer, vocabulary, 3, tasks=tasks, open_questions=False, forecasts=forecasts)
-    model = tiny.model(processor, forecast_hidden_size=8)
-    model.model.forecaster.usual_hazards -= 4
+    model = tiny.model(processor, forecast_hidden_size=8, forecast_members=2)
+    for member in model.model.forecaster.members:
+        member.usual_hazards -= 4
     return EhrQuestionAnsweringPipeline(model, processor=processor)

@@ -32,7 +32,7 @@ def forecast_context(
     """`(records, forecast_hidden_size)`, the summary of each record from which all its forecasts are read."""
     inputs = make_forecast_inputs([s.events for s in snapshots], [s.in_hospital for s in snapshots], targets)
     arrays = inputs.concepts, inputs.features, inputs.record_of, inputs.stays
-    return forecaster.encode(*(torch.from_numpy(array).to(forecaster.stay.weight.device) for array in arrays))[1]
+    return forecaster.summarize(*(torch.from_numpy(array).to(forecaster.device) for array in arrays))
 
 
 @torch.no_grad()
@@ -59,7 +59,7 @@ def forecast_log_odds(
     pairs = np.stack([asked_of, asked, inputs.own_positions(targets, asked_of, asked)], axis=1)
     tests = int(np.count_nonzero(asked < targets.num_tests))
     arrays = inputs.concepts, inputs.features, inputs.record_of, inputs.stays, pairs[:tests], pairs[tests:]
-    device = forecaster.stay.weight.device
+    device = forecaster.device
     extremes, hazards = (out.cpu().double() for out in forecaster(*(torch.from_numpy(a).to(device) for a in arrays)))
 
     risks = np.zeros(len(hours))

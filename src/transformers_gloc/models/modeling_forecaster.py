@@ -5,6 +5,8 @@ share. A test gets the distribution of its lowest and highest value up to each h
 between each two horizons. So one pass answers for every limit and horizon.
 """
 
+from typing import cast
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -28,14 +30,13 @@ class ConceptModulation(nn.Embedding):
         return torch.addcmul(shift, states, 1 + scale)
 
 
-class EhrForecaster(nn.Module):
+class ForecastNetwork(nn.Module):
     """Forecasts pairs of a record and a target, from the arrays of `ForecastInputs`.
 
     `usual_hazards` is `(events, horizons)`: the cohort's log hazards, from which the network learns the difference.
     """
 
     usual_hazards: torch.Tensor
-    position_dropout = 0.0
 
     def __init__(self, config: GlocEhrConfig):
         super().__init__()
@@ -73,8 +74,8 @@ class EhrForecaster(nn.Module):
         concepts = concepts * is_known
         positions = functional.gelu(self.concept_in(self.features(features), concepts))
         terms = self.concept_out(self.position(positions), concepts) * is_known[:, None]
-        if self.training:  # Whole findings are dropped, so that no forecast leans on one of them alone.
-            terms = terms * functional.dropout(terms.new_ones(len(terms), 1), self.position_dropout)
+        # Whole findings are dropped in training, so that no forecast leans on one of them alone.
+        terms = terms * self.dropout(terms.new_ones(len(terms), 1))
         pooled = self.stay(stays).index_add(0, record_of, terms, alpha=0.25)
         return positions, pooled + self.context(self.dropout(pooled))
 
@@ -114,10 +115,32 @@ class EhrForecaster(nn.Module):
         return extremes.float(), hazards.float().clamp(max=4)
 
 
-def crossing(extremes: torch.Tensor, limits: torch.Tensor) -> torch.Tensor:
-    """The probability that the lowest value is under a limit, or the highest is, as a normal score.
+class EhrForecaster(nn.Module):
+    """The mean of `forecast_members` networks that were trained apart. It takes and gives what one of them does."""
 
-    `extremes` is `(..., 3, COMPONENTS)`, and the last axes of `limits` match its leading ones.
+    def __init__(self, config: GlocEhrConfig):
+        super().__init__()
+        self.members = nn.ModuleList(ForecastNetwork(config) for _ in range(config.forecast_members))
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def forward(self, *args: torch.Tensor, **kwargs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The mixtures of the members are joined into one, and their hazards are averaged."""
+        extremes, hazards = zip(*(member(*args, **kwargs) for member in self.members), strict=True)
+        parts = [torch.cat([each[..., :2, :], each[..., 2:, :].log_softmax(-1)], dim=-2) for each in extremes]
+        return torch.cat(parts, dim=-1), torch.stack(hazards).exp().mean(0).log()
+
+    def summarize(self, *inputs: torch.Tensor) -> torch.Tensor:
+        """`(records, forecast_hidden_size)`, the first member's state of each record."""
+        return cast(ForecastNetwork, self.members[0]).encode(*inputs)[1]
+
+
+def crossing(extremes: torch.Tensor, limits: torch.Tensor) -> torch.Tensor:
+    """The probability that the lowest value lies under a limit, both as normal scores. The highest is mirrored.
+
+    `extremes` is `(..., 3, components)`, and the last axes of `limits` match its leading ones.
     """
     # With the components last, each operation would run over two numbers at a time.
     location, scale, weight = extremes.movedim((-2, -1), (0, 1)).contiguous()

@@ -28,7 +28,7 @@ from .description_backbone import KeepsDescriptionBackbone
 from .modeling_code_graph import GraphAttention
 from .modeling_ehr_encoder import EhrEncoder, EhrValueEmbedding
 from .modeling_ehr_memory import EhrMemory, EhrPointer, EhrResampler, EhrSelector, GatedCrossAttention, Selection
-from .modeling_forecaster import EhrForecaster
+from .modeling_forecaster import EhrForecaster, ForecastNetwork
 from .pipeline_gloc_ehr import EhrQuestionAnsweringPipeline
 from .upload_guard import GuardedUpload
 
@@ -86,7 +86,7 @@ class GlocEhrPreTrainedModel(KeepsDescriptionBackbone, GuardedUpload, CheckedMod
             init.constant_(module.finding_text, -1)
         elif isinstance(module, GraphAttention):
             module.init_weights()
-        elif isinstance(module, EhrForecaster):
+        elif isinstance(module, ForecastNetwork):
             init.zeros_(module.usual_hazards)
         elif isinstance(module, EhrValueEmbedding):
             init.normal_(module.gates, mean=0.5, std=0.5)

@@ -108,6 +108,8 @@ class Forecasting(Loop):
     min_patients: Annotated[int, Field(ge=5)] = 20
     hidden_size: PositiveInt = 64
     dropout: Share = 0.1
+    #: At most this many networks are trained and averaged, as long as `max_steps` suffices for all.
+    members: PositiveInt = 4
 
 
 class Backbone(Loop):

@@ -68,7 +68,7 @@ def check_calibration(forecaster: EhrForecaster, targets: ForecastTargets, tunin
     random, rows = np.random.default_rng(0), []
     moments = random.permutation(len(tuning))[:CHECKED_MOMENTS]
     for chunk in np.array_split(moments, len(moments) // 1024 + 1):
-        batch = {name: tensor.to(forecaster.stay.weight.device) for name, tensor in tuning.collate(chunk).items()}
+        batch = {name: tensor.to(forecaster.device) for name, tensor in tuning.collate(chunk).items()}
         bounds, hours, followed, weight = (batch.pop(name) for name in ("bounds", "hours", "followed", "weight"))
         extremes, hazards = forecaster(**batch)
         limits = torch.tensor(random.integers(GRID_SIZE // 8, GRID_SIZE // 2, bounds.shape[:-1]), device=hours.device)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from ...distributed import on_main
 from ...models import GlocEhrConfig, GlocEhrForCausalLM, GlocEhrProcessor
 from ...models.ehr_events import Timeline
 from ...models.forecast_targets import FORECASTS_FILE, GRID_PROBABILITIES, GRID_SIZE, ForecastTargets
-from ...models.modeling_forecaster import EhrForecaster
+from ...models.modeling_forecaster import EhrForecaster, ForecastNetwork
 from ...progress import progress
 from ..examples.sampling import count_steps, examples_a_step
 from ..forecasts.examples import ForecastExamples
@@ -49,22 +50,26 @@ def train_forecaster(workspace: Workspace, folder: Path) -> None:
 def fit_forecaster(
     workspace: Workspace, targets: ForecastTargets, train: ForecastExamples, folder: Path, seed: int
 ) -> EhrForecaster:
+    """Steps that a small source does not need go to further networks, whose mean is better than any one."""
     settings = workspace.recipe.forecasting
-    forecaster = EhrForecaster(GlocEhrConfig(**_model_settings(workspace, targets)))
-    forecaster.init_weights()
-    forecaster.usual_hazards = torch.from_numpy(targets.usual_events).log()
     steps, random = count_steps(settings, len(train)), np.random.default_rng(seed)
-    count = steps * examples_a_step(settings)
-    order = np.concatenate([random.permutation(len(train)) for _ in range(count // len(train) + 1)])[:count].tolist()
-    arguments = make_arguments(TrainingArguments, settings, folder / "loop", steps, seed, None)
-    fit(LoopTrainer(ForecasterForTraining(forecaster), arguments, train.collate, order), "Forecasts")
+    count, members = steps * examples_a_step(settings), min(settings.members, settings.max_steps // steps)
+    forecaster = EhrForecaster(GlocEhrConfig(**_model_settings(workspace, targets, members)))
+    for number, member in enumerate(cast(list[ForecastNetwork], forecaster.members)):
+        member.init_weights()
+        member.usual_hazards = torch.from_numpy(targets.usual_events).log()
+        order = np.concatenate([random.permutation(len(train)) for _ in range(count // len(train) + 1)])[:count]
+        loop = folder / (f"member_{number}" if number else "loop")
+        arguments = make_arguments(TrainingArguments, settings, loop, steps, seed + number, None)
+        trainer = LoopTrainer(ForecasterForTraining(member), arguments, train.collate, order.tolist())
+        fit(trainer, f"Forecasts, network {number + 1} of {members}")
     return forecaster
 
 
-def _model_settings(workspace: Workspace, targets: ForecastTargets) -> dict:
+def _model_settings(workspace: Workspace, targets: ForecastTargets, members: int) -> dict:
     settings = workspace.recipe.forecasting
     sizes = {"forecast_hidden_size": settings.hidden_size, "forecast_dropout": settings.dropout}
-    return {"forecast_shape": targets.shape, **sizes}
+    return {"forecast_shape": targets.shape, "forecast_members": members, **sizes}
 
 
 def add_forecaster(workspace: Workspace, model: GlocEhrForCausalLM, processor: GlocEhrProcessor) -> None:
@@ -73,14 +78,16 @@ def add_forecaster(workspace: Workspace, model: GlocEhrForCausalLM, processor: G
         processor.forecasts, forecaster = load_forecaster(workspace)
         questions = workspace.recipe.questions  # Its wordings are among those that are understood.
         processor.templates, processor.horizons = questions.templates, questions.horizons
-        model.config.update(_model_settings(workspace, processor.forecasts))
+        model.config.update(_model_settings(workspace, processor.forecasts, len(forecaster.members)))
         model.model.forecaster = forecaster.to(model.device)
 
 
 def load_forecaster(workspace: Workspace) -> tuple[ForecastTargets, EhrForecaster]:
     targets = ForecastTargets.load(workspace.folder("forecasting") / FORECASTS_FILE)
-    forecaster = EhrForecaster(GlocEhrConfig(**_model_settings(workspace, targets)))
-    forecaster.load_state_dict(load_file(workspace.folder("forecasting") / FORECASTER_FILE))
+    weights = load_file(workspace.folder("forecasting") / FORECASTER_FILE)
+    members = sum(name.endswith("usual_hazards") for name in weights)
+    forecaster = EhrForecaster(GlocEhrConfig(**_model_settings(workspace, targets, members)))
+    forecaster.load_state_dict(weights)
     return targets, forecaster.eval()
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from ...models.forecast_targets import HORIZONS, normal_score
-from ...models.modeling_forecaster import EhrForecaster, crossing
+from ...models.modeling_forecaster import ForecastNetwork, crossing
 
 
 def exposure(hours: torch.Tensor, followed: torch.Tensor, num_horizons: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -23,7 +23,7 @@ class ForecasterForTraining(nn.Module):
 
     accepts_loss_kwargs = False
 
-    def __init__(self, forecaster: EhrForecaster):
+    def __init__(self, forecaster: ForecastNetwork):
         super().__init__()
         self.forecaster = forecaster
 
