@@ -44,6 +44,38 @@ def test_the_three_tables_that_the_eicu_demo_lacks(tmp_path):
     assert "readmission" not in dataset.tasks
 
 
+def test_eicu_names_read_well(tmp_path):
+    def order(stay, code, name):
+        times = {"drugStartOffset": 5, "drugOrderOffset": 1, "drugStopOffset": 90, "drugOrderCancelled": "No"}
+        return {"patientUnitStayID": stay, "drugHiclSeqno": code, "drugName": name} | times
+
+    def at_home(stay, code, name):
+        return order(stay, code, name) | {"drugOffset": 0, "drugEnteredOffset": 9}
+
+    stays, exam = range(1, 7), {"patientUnitStayID": 1, "physicalExamOffset": 3, "physicalExamText": "120"}
+    paths = ["Vitals/BP (systolic)/BP (systolic) Current", "Heart/Valve/s/p MVR", "Heart/Infarct/multiple/multiple"]
+    source = write_tables(
+        tmp_path / "icu",
+        patient=[eicu_stay(stay) for stay in stays],
+        medication=[order(stay, 37328, f"TICAGRELOR {stay}0 MG") for stay in stays]
+        + [order(1, None, "5 ML CUP: Ticagrelor 90 MG") | {"drugStartOffset": 20}]
+        + [order(stay, code, None) for stay in stays for code in (189, 190)],
+        admissionDrug=[at_home(stay, 189, "DIGOXIN") for stay in stays] + [at_home(1, 190, "ONE PATIENT'S WORDS")],
+        physicalExam=[exam | {"physicalExamPath": path} for path in paths],
+    )
+    dataset = prepared(tmp_path, source)
+    names = descriptions(dataset)
+    assert {code: name for code, name in names.items() if code.startswith("MEDICATION")} == {
+        "MEDICATION//37328": "TICAGRELOR",
+        "MEDICATION//189": "DIGOXIN",
+        "MEDICATION//190": "Unnamed medication 190",
+    }
+    assert len(events(dataset, "MEDICATION//37328")) == 7
+    assert names["ADMISSIONDRUG//DIGOXIN"] == "DIGOXIN, taken at home"
+    examined = {name for code, name in names.items() if code.startswith("PHYSICALEXAM")}
+    assert examined == {"BP (systolic) Current", "Valve, s/p MVR", "Infarct, multiple"}
+
+
 def test_the_eicu_demo_matches_a_count_made_apart(tmp_path):
     dataset, stays = prepared(tmp_path, open_data("eicu-demo")), pd.read_csv(open_data("eicu-demo") / "patient.csv.gz")
     assert dataset.terms == "open"

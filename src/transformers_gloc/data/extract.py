@@ -75,6 +75,7 @@ class Extract:
         columns: How each column of each table was read, for the audit.
         origin: The source's origin, if the reader knows it by its content.
         dated: False if times are offsets from an invented origin, so that the source as a whole has no end.
+        merged_by_name: The first parts of codes, such as `MEDICATION`, under which codes with one name are one code.
     """
 
     def __init__(self, db: Database) -> None:
@@ -93,6 +94,7 @@ class Extract:
         self.origin: Origin | None = None
         self.dated = True
         self.named_rows: list[str] = []
+        self.merged_by_name: set[str] = set()
         self._events: list[str] = []
         self._visits: list[str] = []
         db.run("""

@@ -111,8 +111,10 @@ def build_codes(extract: Extract) -> pa.Table:
     """)
     # Spellings of one code become the commonest of them.
     spellings: dict[str, list[str]] = defaultdict(list)
-    for code, *_ in found:
-        spellings[canonical_code(code)].append(code)
+    for code, _, description, *_ in found:
+        family = code.partition("//")[0]
+        by_name = description and family in extract.merged_by_name
+        spellings[f"{family} named {description.casefold()}" if by_name else canonical_code(code)].append(code)
     spelled = {code: standard_icd(same[0]) for same in spellings.values() for code in same}
     described = {code: description for code, (description, _) in _MILESTONES.items()}
     types = {code: kind for code, (_, kind) in _MILESTONES.items()}
@@ -122,8 +124,12 @@ def build_codes(extract: Extract) -> pa.Table:
         types.setdefault(code, kind)
         parents.setdefault(code, set()).update({standard_icd(parent) for parent in parent_codes or []} - {code})
         # A rare spelling's name must not become that of a common code.
-        if description and not (is_rare_name and len(spellings[canonical_code(source_code)]) > 1):
+        if description and not (is_rare_name and len(spellings.get(canonical_code(source_code), ())) > 1):
             described.setdefault(code, description)
+    for code in types.keys() - described.keys():
+        family, _, number = code.partition("//")
+        if family in extract.merged_by_name and number.isdigit():
+            described[code] = f"Unnamed {family.lower()} {number}"
     codes = sorted(types, key=lambda code: (_ORDER.get(code, 0), code))
     texts = tell_apart(
         {code: tidy(described.get(code) or icd.title(code) or from_code(code)) or code for code in codes}

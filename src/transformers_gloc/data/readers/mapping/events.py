@@ -22,6 +22,7 @@ _SYSTEMS = {
     **{name.upper(): name for name in ("ICD", "ICD9CM", "ICD10CM", "ICD9Proc", "ICD10PCS", "LOINC", "RxNorm")},
     **{"ICD9": "ICD9CM", "ICD10": "ICD10CM"},
 }
+_UNREPEATED = "list_filter(every, lambda level, i: lower(level) IS DISTINCT FROM lower(every[i + 1]))"
 _MEANING = pa.schema(
     [("cell", pa.int32()), ("key", pa.string()), ("piece", pa.int32())]
     + [(name, pa.string()) for name in ("code", "description", "type", "column_unit")]
@@ -199,9 +200,15 @@ def _category(text: str, names: Mapping[str, str]) -> str:
 
 
 def _last_levels(path: str, separator: str | None) -> str:
-    """SQL for the name of a path such as `renal|electrolyte imbalance|hyponatremia`: its last two levels."""
+    """SQL for the name of a path such as `renal|electrolyte imbalance|hyponatremia`: its last two levels.
+
+    Repeated words are said once, so `vitals|BP|BP Current` is `BP Current`. The slash in `s/p` separates no levels.
+    """
     if not separator:
         return path
-    name = "concat_ws(', ', nullif(levels[-2], levels[-1]), levels[-1])"
+    guarded = rf"regexp_replace({path}, '\b([a-z])/([a-z])\b', '\1' || chr(1) || '\2', 'g')"
+    split = f"list_transform([string_split({guarded}, {quote(separator)})], lambda every: {_UNREPEATED})"
+    repeats = "contains(' ' || lower(levels[-1]) || ' ', ' ' || lower(levels[-2]) || ' ')"
+    name = f"replace(concat_ws(', ', if({repeats}, NULL, levels[-2]), levels[-1]), chr(1), '/')"
     capitalised = f"nullif(upper({name}[1]) || {name}[2:], '')"
-    return f"list_transform([string_split({path}, {quote(separator)})], lambda levels: {capitalised})[1]"
+    return f"list_transform({split}, lambda levels: {capitalised})[1]"
