@@ -1,16 +1,23 @@
-from configparser import ConfigParser
+import shutil
+import subprocess
+import sys
+import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 
 
-def test_every_file_of_the_package_goes_into_the_wheel():
-    setup, source = ConfigParser(), ROOT / "src"
-    setup.read(ROOT / "setup.cfg")
-    shipped = set()
-    for package in (file.parent for file in source.rglob("__init__.py")):
-        name, data = ".".join(package.relative_to(source).parts), setup["options.package_data"]
-        for pattern in f"*.py, {data['*']}, {data.get(name, '')}".replace(",", " ").split():
-            shipped |= set(package.glob(pattern))
-    files = {file for file in (source / "transformers_gloc").rglob("*") if file.is_file() and file.suffix != ".pyc"}
-    assert files == shipped
+def test_a_built_wheel_holds_every_file_of_the_package_and_runs(tmp_path):
+    project = tmp_path / "project"
+    shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("__pycache__", "*.egg-info"))
+    for name in ("pyproject.toml", "setup.cfg", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, project)
+    expected = {file.relative_to(project / "src").as_posix() for file in project.glob("src/**/*") if file.is_file()}
+    build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", build], cwd=project, check=True, capture_output=True)
+    with zipfile.ZipFile(next(project.glob("dist/*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
+        wheel.extractall(tmp_path / "installed")
+    where = "import transformers_gloc.cli as cli; print(cli.__file__); cli.main()"
+    shown = subprocess.check_output([sys.executable, "-c", where, "--help"], cwd=tmp_path / "installed", text=True)
+    assert str(tmp_path / "installed") in shown and "predict" in shown

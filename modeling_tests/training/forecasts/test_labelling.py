@@ -43,7 +43,7 @@ def test_the_end_of_recording_is_censoring_and_a_recorded_discharge_is_not():
 
 def test_a_source_that_follows_patients_shows_later_admissions_and_deaths():
     source, twice = Source(True, True), course([0, 500], [100, 600], death=800)
-    assert outcome(twice, source, "admission", 100) == (500, True, False)
+    assert outcome(twice, source, "admission", 100) == (400, True, False)
     assert outcome(twice, source, "admission", 550) == (450, False, False)
     assert outcome(twice, source, "death", 100) == (700, True, False)
     assert outcome(course([0], [100], death=2000), source, "death", 100) == (900, False, False)
@@ -75,7 +75,7 @@ def test_the_learned_risks_are_the_true_ones_although_records_end_early(tmp_path
     labels = pd.DataFrame({"subject_id": range(500), "prediction_time": start, "label": random.random(500) < 0.5})
     labels.to_csv(tmp_path / "labels.csv", index=False)
     prepare(tmp_path / "e.csv", tmp_path / "data", labels={"coin": tmp_path / "labels.csv"})
-    steps = ["forecasting.max_steps=150", "forecasting.epochs=20", "forecasting.batch_size=128"]
+    steps = ["forecasting={max_steps: 300, epochs: 20, batch_size: 128, hidden_size: 16, learning_rate: 0.02}"]
     run = run_recipe(tmp_path / "data", tmp_path / "run", load_recipe(tiny_recipe, steps), "forecasting")
 
     targets, forecaster = load_forecaster(run)

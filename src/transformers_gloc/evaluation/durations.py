@@ -9,7 +9,7 @@ from ..inference.batching import batch_size, read_in_batches
 from ..models import EhrQuestionAnsweringPipeline
 from ..models.forecast_targets import HORIZONS, OUTCOME
 from ..models.question_parsing import word_horizon
-from .metrics.scores import metric_row
+from .metrics.scores import FORECAST, metric_row
 from .metrics.survival import concordance, horizon_rows
 
 #: A horizon is scored if this many held-out cases had the event by then, and as many were followed beyond it.
@@ -37,7 +37,7 @@ def duration_rows(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, r
         risks = np.array([answers.get(key, [np.nan] * len(horizons)) for key in keys])
         risks, durations = (each[~np.isnan(risks[:, 0])] for each in (risks, durations))
         subjects, hours, observed = (durations[name].to_numpy() for name in ("subject_id", "hours", "observed"))
-        rows.append(metric_row("forecast", task.name, "concordance", concordance(risks.mean(1), hours, observed)))
+        rows.append(metric_row(FORECAST, task.name, "concordance", concordance(risks.mean(1), hours, observed)))
         for horizon, own in zip(horizons, risks.T, strict=True):
             name = f"{task.name} within {word_horizon(horizon)}"
             rows += horizon_rows(name, subjects, hours, observed, horizon, own, resamples)

@@ -13,7 +13,7 @@ from .. import __version__
 from ..errors import InputError
 from ..evaluation.metrics import subgroups
 from ..evaluation.metrics.phenotypes import MEANS
-from ..evaluation.metrics.scores import METRICS
+from ..evaluation.metrics.scores import FORECAST, METRICS
 from ..evaluation.predictions import read_predictions
 from ..evaluation.reports.formatting import figure, percent, readable, with_interval
 from ..folders import write_text
@@ -142,7 +142,7 @@ def _render(template: str, checkpoint: Checkpoint, **values: Any) -> str:
         processor=checkpoint.processor,
         run=checkpoint.run,
         rows=rows,
-        systems=list(dict.fromkeys(system for system, _, metric in rows if metric == "auroc")),
+        systems=list(dict.fromkeys(system for system, _, metric in rows if metric == "auroc" and system != FORECAST)),
         estimate=estimate,
         with_interval=with_interval,
         percent=percent,

@@ -53,7 +53,7 @@ class GlocEhrConfig(Qwen3Config):
         gate_init: Starting logit of every cross-attention gate.
         selector_temperature: Temperature of the softmax that weighs positions in soft selection.
         forecast_shape: The forecaster's concepts, tests, their horizons, other events and theirs. None without one.
-        forecast_hidden_size, forecast_members, forecast_dropout: Its width, its networks, and their dropout in training.
+        forecast_hidden_size, forecast_members, forecast_dropout: Its width, its networks, and their dropout.
         answer_after_chain: The pipeline gives the answer after a chain, as the paper does, and not the direct one.
         explains: False for a checkpoint from before SFT, which cannot give evidence.
         trained_on, site_fingerprint: The name of the source that trained the checkpoint, and that site's fingerprint.

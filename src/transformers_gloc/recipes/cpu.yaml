@@ -1,6 +1,6 @@
 # The default: a small Qwen3 and its tokenizer, trained on the spot. It uses a GPU where there is one, and needs none.
 vocabulary: {max_positions: 256, cases_a_stay: 0.5}
-forecasting: {epochs: 8, max_steps: 4000}
+forecasting: {epochs: 8, max_steps: 4000, learning_rate: 1.0e-2, weight_decay: 0.1}
 backbone: {hidden_size: 128, num_layers: 4, num_heads: 4, vocab_size: 8192, epochs: 2, max_steps: 200, batch_size: 32, learning_rate: 3.0e-3}
 descriptions: {size: 64}
 encoder:

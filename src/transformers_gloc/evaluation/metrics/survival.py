@@ -7,7 +7,7 @@ import numpy as np
 from scipy.stats import CensoredData, ecdf
 from sklearn.metrics import roc_auc_score
 
-from .scores import METRICS, Cases, metric_row, weighted_intervals
+from .scores import FORECAST, METRICS, Cases, metric_row, weighted_intervals
 
 #: More distinct times of events than this are rounded up to as many, for the concordance.
 MAX_TIMES = 256
@@ -50,5 +50,5 @@ def horizon_rows(
     weights, order = censoring_weights(hours, observed, horizon), np.argsort(-risks, kind="stable")
     cases = Cases(subjects, hours, observed & (hours <= horizon), risks).take(order)
     for metric, interval in zip(METRICS, weighted_intervals(cases, weights[order], resamples), strict=True):
-        yield metric_row("forecast", task, metric, *interval)
-    yield metric_row("forecast", task, "cases", int(np.count_nonzero(weights)))
+        yield metric_row(FORECAST, task, metric, *interval)
+    yield metric_row(FORECAST, task, "cases", int(np.count_nonzero(weights)))

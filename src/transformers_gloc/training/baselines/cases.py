@@ -45,6 +45,6 @@ def labels_of(cases: Sequence[Case]) -> np.ndarray:
 
 def patient_folds(cases: Sequence[Case], folds: int, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """For each fold, the indices of the cases outside it and in it. A patient's cases stay together."""
-    patients = [case.subject_id for case in cases]
+    patients = [case.subject_id if case.patient_id is None else case.patient_id for case in cases]
     splitter = GroupKFold(min(folds, len(set(patients))), shuffle=True, random_state=seed)
     return list(splitter.split(patients, groups=patients))

@@ -36,6 +36,7 @@ class Case:
     """A record at one time: with a task and its label, or a whole stay with its discharge note's hospital course.
 
     A question that labels itself has its own `question`, about the `test` of that name and a `direction`.
+    `patient_id` joins the subjects that are one person, and is by default the `subject_id`.
     A case of a task that is not `is_standard` lies at a random time in a stay, and not at the task's own hour.
     """
 
@@ -51,6 +52,7 @@ class Case:
     test: str | None = None
     direction: int = 0
     is_standard: bool = True
+    patient_id: int | None = None
 
 
 class Moment(NamedTuple):
@@ -154,7 +156,7 @@ def _cut_records(
 ) -> Iterator[Events]:
     """Yields each cut that holds a known event, and appends what uses it to `cases` or `moments`."""
     splits = {row["subject_id"]: row["split"] for row in dataset.splits().to_pylist()}
-    stays = defaultdict(list)
+    stays, patients = defaultdict(list), dict(zip(*dataset.patients().to_pydict().values(), strict=True))
     for split in ("train", "tuning"):
         for stay in dataset.stays(split).to_pylist():
             stays[stay["subject_id"]].append(stay)
@@ -173,7 +175,8 @@ def _cut_records(
         timeline = Timeline.of(record, vocabulary, dataset.current_stay_only)
         for time in uses | earlier:
             if len((cut := timeline.at(time)).events):
-                cut_at[time] = Case(count, subject, time, splits[subject], cut.hours_since_admission)
+                hours, patient = cut.hours_since_admission, patients[subject]
+                cut_at[time] = Case(count, subject, time, splits[subject], hours, patient_id=patient)
                 count += 1
                 yield cut.events
         cases += [replace(case, **use) for time, case in cut_at.items() for use in uses[time]]

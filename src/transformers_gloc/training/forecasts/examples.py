@@ -22,6 +22,8 @@ def test_pair(num_horizons: int) -> np.dtype:
 class ForecastExamples:
     """Moments, and pairs of a moment and a target with what followed. Pairs are sorted by moment."""
 
+    INPUTS = ("concepts", "features", "record_of", "stays", "tests", "events")
+
     inputs: ForecastInputs
     patients: np.ndarray
     tests: np.ndarray
@@ -37,7 +39,7 @@ class ForecastExamples:
         ]
 
     def collate(self, moments: list[int] | np.ndarray) -> dict[str, torch.Tensor]:
-        """The arguments of `EhrForecaster`, and the labels `bounds`, `hours`, `followed` and `weight`."""
+        """The `INPUTS` of `EhrForecaster`, and the labels `bounds`, `hours`, `followed` and `weight`."""
         moments, inputs = np.asarray(moments), self.inputs
         starts, stops = inputs.offsets[moments], inputs.offsets[moments + 1]
         positions, first = ranges(starts, stops), np.cumsum(stops - starts) - (stops - starts)

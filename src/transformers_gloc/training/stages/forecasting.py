@@ -1,5 +1,6 @@
 """Stage `forecasting`: the forecaster learns every test, code and outcome from what the records show next."""
 
+import json
 from collections import defaultdict
 from pathlib import Path
 from typing import cast
@@ -13,6 +14,7 @@ from ...data.aggregates import shared_quantiles
 from ...distributed import on_main
 from ...models import GlocEhrConfig, GlocEhrForCausalLM, GlocEhrProcessor
 from ...models.ehr_events import Timeline
+from ...models.forecast_questions import ForecastResolver
 from ...models.forecast_targets import FORECASTS_FILE, GRID_PROBABILITIES, GRID_SIZE, ForecastTargets
 from ...models.modeling_forecaster import EhrForecaster, ForecastNetwork
 from ...progress import progress
@@ -21,6 +23,7 @@ from ..forecasts.examples import ForecastExamples
 from ..forecasts.follow_up import as_times
 from ..forecasts.labelling import ExampleBuilder
 from ..forecasts.patients import Patient, read_patients
+from ..forecasts.scores import forecast_rows
 from ..forecasts.statistics import check_calibration, fit_usual_risks, limit_horizons
 from ..forecasts.targets import find_targets
 from ..loop_trainer import LoopTrainer
@@ -28,10 +31,12 @@ from ..runner.workspace import Workspace
 from ..trainers.forecasts import ForecasterForTraining
 from ..trainers.loop import fit, make_arguments
 
-FORECASTER_FILE = "forecaster.safetensors"
+FORECASTER_FILE, SCORES_FILE = "forecaster.safetensors", "scores.json"
+BySplit = dict[str, ForecastExamples]
 #: The patients from whom the quantiles of values, and the rates of moments, are taken.
 SAMPLED_PATIENTS = 5000
-MAX_TUNING_PATIENTS = 2000
+#: The patients of the tuning and of the held-out split on whom the forecasts are checked.
+CHECKED_PATIENTS = 1500
 
 
 def train_forecaster(workspace: Workspace, folder: Path) -> None:
@@ -39,12 +44,28 @@ def train_forecaster(workspace: Workspace, folder: Path) -> None:
     settings, seed = workspace.recipe.forecasting, workspace.recipe.seed
     if not (settings.epochs and settings.max_steps and (made := make_examples(workspace))):
         return
-    targets, train, tuning = made
-    forecaster = fit_forecaster(workspace, targets, train, folder, seed)
-    if tuning:
-        check_calibration(forecaster.eval(), targets, tuning)
-    on_main(targets.save)(folder)
-    on_main(save_file)(forecaster.state_dict(), folder / FORECASTER_FILE)
+    targets, examples = made
+    forecaster = fit_forecaster(workspace, targets, examples.pop("train"), folder, seed).eval()
+    _check_and_save(workspace, forecaster, targets, examples, folder)
+
+
+@on_main
+def _check_and_save(
+    workspace: Workspace, forecaster: EhrForecaster, targets: ForecastTargets, examples: BySplit, folder: Path
+) -> None:
+    if "tuning" in examples:
+        check_calibration(forecaster, targets, examples["tuning"])
+    if "held_out" in examples:
+        rows = forecast_rows(forecaster, ForecastResolver(targets, workspace.vocabulary), examples["held_out"])
+        (folder / SCORES_FILE).write_text(json.dumps(rows))
+    targets.save(folder)
+    save_file(forecaster.state_dict(), folder / FORECASTER_FILE)
+
+
+def read_forecast_rows(workspace: Workspace) -> list[dict]:
+    """This stage's rows of metrics.json."""
+    file = workspace.folder("forecasting") / SCORES_FILE
+    return json.loads(file.read_text()) if file.exists() else []
 
 
 def fit_forecaster(
@@ -92,8 +113,8 @@ def load_forecaster(workspace: Workspace) -> tuple[ForecastTargets, EhrForecaste
 
 
 @on_main
-def make_examples(workspace: Workspace) -> tuple[ForecastTargets, ForecastExamples, ForecastExamples | None] | None:
-    """The targets, and the examples of the training and the tuning patients."""
+def make_examples(workspace: Workspace) -> tuple[ForecastTargets, BySplit] | None:
+    """The targets, and the examples of each split that has any."""
     settings, dataset, random = workspace.recipe.forecasting, workspace.dataset, np.random.default_rng(0)
     splits = dataset.splits().to_pandas().groupby("split")["subject_id"]
     subjects = defaultdict(lambda: np.zeros(0, np.int64), {split: random.permutation(ids) for split, ids in splits})
@@ -124,7 +145,8 @@ def make_examples(workspace: Workspace) -> tuple[ForecastTargets, ForecastExampl
     fit_usual_risks(targets, train)
     hours = np.expm1(4 * train.inputs.stays[:, 1])
     targets.longest_hours = 1.25 * float(shared_quantiles(hours, train.patients, [0.995])[0]) + 1
-    return targets, train, examples("tuning", MAX_TUNING_PATIENTS)
+    checked = {split: examples(split, CHECKED_PATIENTS) for split in ("tuning", "held_out")}
+    return targets, {"train": train} | {split: found for split, found in checked.items() if found}
 
 
 def _fit_grid(workspace: Workspace, sample: list[Patient]) -> tuple[np.ndarray, np.ndarray]:
