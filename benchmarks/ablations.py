@@ -28,8 +28,7 @@ PLAIN_PRETRAINING = ["encoder={value_weight: 0, event_dropout: 0}"]
 NO_LABELS_IN_ENCODER = [
     "warmup.epochs=0",
     "distillation.epochs=0",
-    "questions.moments=0",
-    "interface={use_mean_state: false, use_pointer: false, local_text_tokens: 0}",
+    "interface={use_mean_state: false, local_text_tokens: 0}",
     "direct={soft_targets: 0, early_stopping: true, event_dropout: 0, position_dropout: 0, max_steps: 600}",
 ]
 #: A stay has 14 times as many events as pooled positions, so these steps see about as many positions.
@@ -41,7 +40,7 @@ ABLATIONS = {
     "value_loss": ("warmup", []),
     "ensemble": ("distillation", ["distillation.lightgbm_share=0"]),
     "lightgbm": ("distillation", []),
-    "no_mean_state_or_pointer": ("direct", ["interface={use_mean_state: false, use_pointer: false}"]),
+    "no_mean_state": ("direct", ["interface.use_mean_state=false"]),
     "direct": ("direct", []),
     "paper_sft": ("sft", ["sft={start_from: local_alignment, replay_weight: 0, citation_weight: 0}"]),
     "sft": ("sft", []),
@@ -64,11 +63,11 @@ def teach_knowing_the_label(workspace):
     responses, vocabulary = [], workspace.vocabulary
     for rationale in read_rationales(workspace):
         case = workspace.store.cases[rationale.case]
-        positions = workspace.positions(case, workspace.recipe.rationales, rationale.view)
+        positions = workspace.positions(case, workspace.recipe.rationales, rationale.seed)
         findings, rarity = positions.findings(vocabulary), vocabulary.frequencies[positions.token_ids]
         cited = sorted(findings, key=lambda finding: rarity[findings[finding][0]])[: len(rationale.bullets)]
         reasoning = word_reasoning(dict.fromkeys(cited, 1 if case.label else -1))
-        responses.append((case, rationale.view, cited, reasoning, float(case.label)))
+        responses.append((case, rationale.seed, cited, reasoning, float(case.label)))
     save_rationales(workspace.store.cases, responses, workspace.folder("rationales"))
 
 

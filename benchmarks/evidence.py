@@ -1,6 +1,6 @@
 """A finished run's evidence, checked by deleting events and asking again, and its time beside release 0.1.0's.
 
-    python benchmarks/evidence.py RUN [--task NAME] [--cases 500] [--show 20] [--released MODEL]
+    python benchmarks/evidence.py RUN [--task NAME | --forecasts] [--cases 500] [--show 20] [--released MODEL]
 
 Every finding of each held-out case is deleted from the record in turn, and the pipeline is asked for the rest. The
 numbers in a bullet are compared with the record's rows, and its rank with the training cases of the task.
@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter, defaultdict
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from scipy.special import logit
 
 from transformers_gloc.data import PreparedDataset
 from transformers_gloc.inference.loading import load_pipeline
+from transformers_gloc.models import RecordError
 
 MIN_EFFECT, TOLERANCE, STRONGEST = 0.05, 0.02, 5
 TIMED_ALONE, TIMED_BATCH, ROUNDS = 32, 128, 5
@@ -54,6 +56,20 @@ def sample_cases(dataset, task, split, count):
     points = labels.take(np.random.default_rng(0).permutation(len(labels))[:count]).to_pylist()
     records = dict(dataset.records(point["subject_id"] for point in points))
     return [{"record": records[p["subject_id"]], "prediction_time": p["prediction_time"], "task": task} for p in points]
+
+
+def as_forecasts(ask, cases):
+    """Each case with a question, in its task's place, about a random test's 15th or 85th percentile within 12 hours."""
+    random, targets = np.random.default_rng(0), ask.processor.forecasts
+    tests = [target for target in targets.targets if target.kind == "test" and target.num_horizons >= 4]
+    for case in cases:
+        while True:
+            test, (side, place) = tests[random.integers(len(tests))], [("below", 42), ("above", 85)][random.integers(2)]
+            question = {"event": test.code, side: f"{targets.quantiles(test.concepts[0])[place]:.4g}", "within": "12h"}
+            with suppress(RecordError):
+                ask.processor.find_task(**question)
+                break
+        yield {"record": case["record"], "prediction_time": case["prediction_time"], **question}
 
 
 def cohort_values(cases):
@@ -115,6 +131,11 @@ def check(ask, cases, answers, cohort):
         counts["two probabilities"] += abs(logit(answer["probability"]) - whole) > 1e-3
         counts["repeats"] += len(cited) - min(len(set(cited)), len({item["text"] for item in answer["evidence"]}))
         counts["cases with no bullet"] += not cited
+        own = [row["code"] for row in record.to_pylist() if row["time"] and row["time"] <= now]
+        if case.get("event") in own:
+            counts["tested"] += 1
+            rows = [row for item in answer["evidence"] for row in item["events"]]
+            counts["test cited"] += case["event"] in record["code"].take(np.array(rows, int)).to_pylist()
         strongest = [
             name
             for name in sorted(effects, key=lambda n: -abs(effects[n]))[:STRONGEST]
@@ -169,6 +190,8 @@ def check(ask, cases, answers, cohort):
     )
     print(f"bullets under {MIN_EFFECT} log-odds: {counts['idle'] / bullets:.1%}")
     print(f"the main finding against the answer is cited in {counts['against cited']} of {counts['against']} cases")
+    if counts["tested"]:
+        print(f"the asked test is cited in {counts['test cited']} of the {counts['tested']} cases that have it")
     too_high = sum(points > 5 for points in overstated)
     print(f"ranks over 5 points above those among the task's training cases: {too_high} of {len(overstated)}")
 
@@ -196,6 +219,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path)
     parser.add_argument("--task", help="by default the first")
+    parser.add_argument("--forecasts", action="store_true", help="ask about tests, at the times of the task")
     parser.add_argument("--cases", type=int, default=500)
     parser.add_argument("--show", type=int, default=20)
     parser.add_argument("--released", type=Path)
@@ -203,9 +227,11 @@ def main():
     ask, dataset = load_pipeline(args.run), PreparedDataset(args.run / "data")
     task = args.task or next(iter(ask.processor.tasks))
     cases = sample_cases(dataset, task, "held_out", args.cases)
+    cases = list(as_forecasts(ask, cases)) if args.forecasts else cases
     answers = ask(cases)
     for answer in answers[: args.show]:
         print(
+            answer["question"],
             answer["reasoning"],
             *(f"  {item['effect']:+.2f} {item['text']}" for item in answer["evidence"]),
             "",

@@ -1,6 +1,11 @@
-"""Questions about two tests that training never asked about, beside the last value, a control and a zero-shot LLM.
+r"""Questions about two tests that training never asked about, beside the last value, a control and a zero-shot LLM.
 
     python benchmarks/unseen_questions.py MODEL SOURCE SCRATCH [--split tuning] [--zero-shot 60]
+
+MODEL must answer such questions through its language model, and never have been asked about these tests:
+
+    gloc run SOURCE --out MODEL --set forecasting.epochs=0 --set interface.use_pointer=true \
+        --set 'questions={moments: 12000, never_about: [sodium, platelet]}'
 
 The labels are the data's own threshold tasks, which share no code with the questions that the model trains on.
 The control asks the same model, on the same cases, whether another test will be low.
@@ -35,19 +40,19 @@ def show(task, system, points, scores):
 
 def measure(ask, dataset, task, split, reader, cases_a_class):
     labels, question = dataset.labels(task, split), dataset.tasks[task].question
-    for system, text, explain in (
-        ("control", CONTROL, False),
-        ("direct", question, False),
-        ("reasoning", question, True),
+    for system, text, mode in (
+        ("control", CONTROL, "direct"),
+        ("direct", question, "direct"),
+        ("reasoning", question, "reasoning"),
     ):
         batches = [
             [a for a in batch if a.query] for batch in ask_in_batches(ask, dataset, labels, system, question=text)
         ]
-        replies = [reply for batch in batches for reply in ask.forward([a.query for a in batch], explain=explain)]
+        log_odds = [value for batch in batches for value in ask.log_odds([a.query for a in batch], mode)]
         points = [asked.point for batch in batches for asked in batch]
-        show(task, system, points, [reply.log_odds for reply in replies])
+        show(task, system, points, log_odds)
 
-    queries = [reply.query for reply in replies]
+    queries = [asked.query for batch in batches for asked in batch]
     last = np.array([last_value(query) for query in queries])
     show(task, "last value", points, -np.nan_to_num(last, nan=np.nanmedian(last)))
     if reader:
@@ -55,14 +60,14 @@ def measure(ask, dataset, task, split, reader, cases_a_class):
         sample = np.concatenate(
             [random.permutation(np.flatnonzero(side))[:cases_a_class] for side in (is_yes, ~is_yes)]
         )
-        texts = [serialize(queries[index].cut.events, ask.processor.vocabulary) for index in sample]
+        texts = [serialize(queries[index].snapshot.events, ask.processor.vocabulary) for index in sample]
         scores = [reader.log_odds(texts[start : start + 4], [question])[0] for start in range(0, len(texts), 4)]
         show(task, "zero-shot", [points[index] for index in sample], np.concatenate(scores))
 
 
 def last_value(query):
     positions = query.positions
-    return query.cut.events.value[positions.stops[positions.asked] - 1] if positions.direction else np.nan
+    return query.snapshot.events.value[positions.stops[positions.asked] - 1] if positions.direction else np.nan
 
 
 def main():

@@ -14,9 +14,7 @@ def run(tmp_path_factory):
     """Two planted causes of death, among columns of noise. The true risks have an AUROC of 0.88."""
     random, size, folder = np.random.default_rng(0), 1500, tmp_path_factory.mktemp("learning")
     tests = ("Lactate", "Albumin", "Urea", "Calcium")
-    table = pd.DataFrame(
-        {name: random.normal(5, 1, size).round(1) for name in ("Lactate", "Albumin", "Urea", "Calcium")}
-    )
+    table = pd.DataFrame({name: random.normal(5, 1, size).round(1) for name in tests})
     table = table.assign(Shock=random.choice(["yes", "no"], size), Gout=random.choice(["yes", "no"], size))
     log_odds = 2 * (table.Lactate - 5) + 2 * (table.Shock == "yes") - 2
     table = table.assign(patient=range(size), died=random.logistic(size=size) < log_odds)
