@@ -31,6 +31,7 @@ from transformers_gloc.training.stages.forecasting import load_forecaster
 QUESTIONS = {"tests": 30, "codes": 20}
 HORIZONS, PERCENTILES = (6, 12, 24), (5, 10, 20)
 CASES = {"train": 60_000, "tuning": 12_000, "held_out": 30_000}
+CASES_A_STAY = 15
 #: A question is drawn again unless this many training patients have a Yes.
 MIN_PATIENTS = 100
 #: Of the other concepts, LightGBM gets the last, first, least, greatest and three means, the spread, recency and count.
@@ -62,7 +63,7 @@ def read_split(workspace: Workspace, targets: ForecastTargets, split: str, conce
     cases = spans.loc[spans.index.repeat(hours)]
     at = cases.start + (cases.groupby(level=0).cumcount() + 1) * HOUR
     cases = pd.DataFrame({"subject_id": cases.subject_id, "time": at, "left": (cases.time - at) / HOUR})
-    cases = cases.iloc[np.sort(random.permutation(len(cases))[: CASES[split]])].reset_index(drop=True)
+    cases = cases.iloc[np.sort(random.permutation(len(cases))[: min(CASES[split], CASES_A_STAY * len(spans))])].reset_index(drop=True)
     times, records = cases.groupby("subject_id").time.agg(list), []
     for subject, table in dataset.records(times.index):
         timeline = Timeline.of(table, workspace.vocabulary, dataset.current_stay_only)

@@ -107,6 +107,7 @@ class Forecasting(Loop):
     #: An event is learned, and a horizon is offered, only if this many training patients show it.
     min_patients: Annotated[int, Field(ge=5)] = 20
     hidden_size: PositiveInt = 64
+    #: It is up to three times this where the concepts are as many as the patients.
     dropout: Share = 0.1
     #: At most this many networks are trained and averaged, as long as `max_steps` suffices for all.
     members: PositiveInt = 4

@@ -75,7 +75,10 @@ def fit_forecaster(
     settings = workspace.recipe.forecasting
     steps, random = count_steps(settings, len(train)), np.random.default_rng(seed)
     count, members = steps * examples_a_step(settings), min(settings.members, settings.max_steps // steps)
-    forecaster = EhrForecaster(GlocEhrConfig(**_model_settings(workspace, targets, members)))
+    # Each concept has weights of its own, so a source with as many concepts as patients overfits sooner.
+    crowding = min(1, targets.num_concepts / len(np.unique(train.patients)))
+    dropout = min(settings.dropout * (1 + 2 * crowding), max(settings.dropout, 0.5))
+    forecaster = EhrForecaster(GlocEhrConfig(**_model_settings(workspace, targets, members), forecast_dropout=dropout))
     for number, member in enumerate(cast(list[ForecastNetwork], forecaster.members)):
         member.init_weights()
         member.usual_hazards = torch.from_numpy(targets.usual_events).log()
@@ -88,9 +91,8 @@ def fit_forecaster(
 
 
 def _model_settings(workspace: Workspace, targets: ForecastTargets, members: int) -> dict:
-    settings = workspace.recipe.forecasting
-    sizes = {"forecast_hidden_size": settings.hidden_size, "forecast_dropout": settings.dropout}
-    return {"forecast_shape": targets.shape, "forecast_members": members, **sizes}
+    width = workspace.recipe.forecasting.hidden_size
+    return {"forecast_shape": targets.shape, "forecast_members": members, "forecast_hidden_size": width}
 
 
 def add_forecaster(workspace: Workspace, model: GlocEhrForCausalLM, processor: GlocEhrProcessor) -> None:
