@@ -121,8 +121,8 @@ def test_numbers_in_an_unknown_unit_are_not_understood_unless_the_copy_is_calibr
 
     ask = load_pipeline(tiny_run.out)
     respelled = adapt(load_pipeline(tiny_run.out), with_units("respelled", **{"mm[Hg]": "mmHg", "/min": "bpm"}))
-    converted = adapt(ask, dataset := with_units("converted", Cel="[degF]"))
-    assert respelled.unread == 0 and "Body temperature in [degF]" in converted.summary()
+    converted = adapt(ask, dataset := with_units("converted", Cel="%"))
+    assert respelled.unread == 0 and "Body temperature in %" in converted.summary()
     assert converted.understood == pytest.approx(respelled.understood - converted.unread) and converted.unread > 0.05
     monkeypatch.setattr(calibration, "MIN_CASES_A_CLASS", 2)
     assert calibration.calibrate_task(ask, dataset, "long_stay", ("direct",)).usually_missed == ["LOINC/8310-5"]

@@ -67,8 +67,10 @@ class Run:
 
         ask = self.pipeline()
         with isolated(), self._prepared(rows) as dataset:
+            from .inference.adaptation import adapt_units
             from .inference.predict import points_to_ask, write_answers
 
+            adapt_units(ask.processor.vocabulary, dataset)
             file = dataset.path.with_name("answers.parquet")
             write_answers(ask, dataset, points_to_ask(ask, dataset, question, None), file, [question], explain)
             answers = pd.read_parquet(file)
@@ -87,7 +89,7 @@ class Run:
         from .data import prepare
 
         with scratch_folder(self.folder) as scratch:
-            yield prepare(rows, scratch / "data", trained_reading=self.dataset.reading)
+            yield prepare(rows, scratch / "data", trained_reading=self.dataset.reading, convert_units=False)
 
 
 def train(
@@ -116,7 +118,7 @@ def train(
         until (`str`, *optional*, defaults to `"evaluation"`):
             The last stage to run.
         data:
-            Keys of the recipe's `data` section, such as `id_column`, `target` or `labels`.
+            Keys of the recipe's `data` section, such as `id_column`, `target`, `tasks` or `labels`.
 
     Returns:
         [`Run`]: The run, with its `metrics` and its `pipeline()`.

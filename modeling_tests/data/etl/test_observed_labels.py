@@ -122,7 +122,7 @@ RESULTS = {
 @pytest.fixture(scope="module")
 def ward(tmp_path_factory):
     rows = [each for number in range(1, 8) for each in stay(number, START, END)]
-    rows += [event(7, DAY_TWO, "LOINC/777-3", 90_000, unit="/uL")]
+    rows += [event(7, DAY_TWO, "LOINC/777-3", 90, unit="%")]
     for code, patients in RESULTS.items():
         for subject, days in patients.items():
             unit = ("K/uL", "x10^9/L")[subject % 2] if "777" in code else ("mEq/L", "MMOL/L")[subject % 2]
@@ -137,7 +137,7 @@ def test_a_bound_makes_a_label_only_where_it_settles_the_question(ward):
     assert excluded(ward, "low_platelets") == {
         "last value already low": 1,
         "result is a bound that leaves the question open": 1,
-        "measured only in another unit (/uL)": 1,
+        "measured only in another unit (%)": 1,
         "result is not a number": 1,
     }
 

@@ -85,7 +85,7 @@ def test_without_a_vocabulary_rows_are_named_by_their_source_code(tmp_path):
     named = descriptions(dataset)
     assert named["ICD10CM/I10"] == "Essential (primary) hypertension"
     assert (named["MEASUREMENT//NA"], named["OMOP/3023103"]) == ("NA", "Potassium")
-    assert [found["unit"] for found in events(dataset, "MEASUREMENT//Temp")] == ["°C", "°F"]
+    assert [found["unit"] for found in events(dataset, "MEASUREMENT//Temp")] == ["°C", "°C"]
     assert dataset.audit["rows"]["dropped"] == {}
 
 

@@ -132,9 +132,10 @@ def evaluate(
     evidence_cases: Annotated[int, Option(min=0, help="Cases a task for the evidence analyses.")] = 500,
     chain_cases: Annotated[int, Option(min=1, help="Cases a task that are also answered with a chain.")] = 5000,
     chains: Annotated[int, Option(min=1, help="Free chains a case, as in the paper, which has 5.")] = 1,
+    held_out: Annotated[bool, Option("--held-out", help="Only that split, if the model saw some of DATA.")] = False,
     overrides: DataOverrides = None,
 ) -> None:
-    """Write metrics and a report for the held-out split, also of another hospital's data."""
+    """Write metrics and a report: on every patient of a new source, and on the held-out split of the model's own."""
     from ..evaluation.external_validation import RESULTS_MARKER, evaluate_model
     from ..evaluation.reports.terminal import print_results
     from ..inference.adaptation import adapt
@@ -145,7 +146,7 @@ def evaluate(
         open_dataset(ask := load_model(model), data, draft, overrides) as dataset,
     ):
         console.print((coverage := adapt(ask, dataset)).summary())
-        evaluate_model(ask, dataset, coverage, draft, **options)
+        evaluate_model(ask, dataset, coverage, draft, held_out, **options)
     print_results(console, out)
 
 
@@ -191,7 +192,10 @@ def load_model(model: str) -> "EhrQuestionAnsweringPipeline":
 def open_dataset(
     ask: "EhrQuestionAnsweringPipeline", data: Any, beside: Path, overrides: list[str] | None
 ) -> Iterator["PreparedDataset"]:
-    """A prepared dataset as it is. A raw source is prepared in the folder `beside`, and removed afterwards."""
+    """A prepared dataset as it is. A raw source is prepared in the folder `beside`, and removed afterwards.
+
+    Its units are left as they are: the model converts them to its own, and evidence shows the source's numbers.
+    """
     from ..data import PreparedDataset, is_prepared, prepare
     from ..distributed import on_main
     from ..training.recipe import load_data_settings
@@ -209,6 +213,7 @@ def open_dataset(
                 scratch / "data",
                 load_data_settings(overrides or []),
                 trained_reading=ask.model.config.source_reading,
+                convert_units=is_prepared(data),
             )
 
         yield prepared()

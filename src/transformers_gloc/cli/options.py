@@ -55,6 +55,7 @@ _DATA_FLAGS = {
     "ignore": _data_flag("--ignore", "COL", "A column or a code that is no input.", True),
     "allow": _data_flag("--allow", "COL", "A column or a code that is an input, though it looks like a leak.", True),
     "splits": _data_flag("--splits", "FILE", "Your own splits: a table of subject_id and split."),
+    "tasks": _data_flag("--task", "NAME", "Train and score only the tasks that are named so.", True),
     "labels": _data_flag("--labels", "NAME=FILE", "A task of your own, from a label file.", True),
     "questions": _data_flag("--question", "NAME=TEXT", "The question of a task.", True),
 }

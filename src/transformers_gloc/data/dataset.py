@@ -73,6 +73,7 @@ class PreparedDataset:
         tasks: Each `Task` that has labels, by name.
         reading: For a wide table or a user's mapping, how its columns were read. A model keeps this for new rows.
         audit: What became of every row, column and case, as in `audit.json`.
+        mixed_units: For each test that had several units: those that were `converted`, and those left `apart`.
 
     Example:
         >>> dataset = PreparedDataset("prepared")
@@ -108,7 +109,13 @@ class PreparedDataset:
         self.tasks = {task["name"]: Task(**task) for task in self.manifest["tasks"]}
         self.event_files = [self.path / name for name in self.manifest["event_files"]]
         self.audit: dict[str, Any] = json.loads((self.path / "audit.json").read_text(encoding="utf-8"))
+        self.mixed_units: dict[str, dict[str, Any]] = self.audit.get("units", {})
         self._check_files()
+
+    @property
+    def follows_patients(self) -> bool:
+        """Whether the source shows what happens after a discharge, even if `readmission` is not a chosen task."""
+        return "readmission" in (*self.tasks, *self.manifest.get("unchosen_tasks", ()))
 
     def _check_files(self) -> None:
         """Each file must be whole, and those of patients must have as many rows as the audit counted."""
@@ -256,6 +263,17 @@ class PreparedDataset:
     def source_ids(self, subject_ids: Iterable[int]) -> list[str]:
         """The ids as the source writes them."""
         return [self._text_ids.get(subject_id, str(subject_id)) for subject_id in map(int, subject_ids)]
+
+
+class HeldOutDataset(PreparedDataset):
+    """A dataset in which every patient counts as held out, as all are for a model that has never seen the source."""
+
+    def splits(self) -> pa.Table:
+        subjects = super().splits()["subject_id"]
+        return pa.table({"subject_id": subjects, "split": pa.repeat("held_out", len(subjects))})
+
+    def event_files_of(self, split: str) -> list[Path]:
+        return self.event_files if _checked(split) == "held_out" else []
 
 
 def _checked(split: str) -> str:

@@ -72,6 +72,7 @@ class DataSettings(BaseModel):
     time_zone: str | None = Field(default=None, description="The hospital's, such as Asia/Tokyo. Times are put in it.")
     inpatient_concepts: list[int] = Field(default=[], description="Further OMOP visit concepts that are stays.")
     chart_hours: int = Field(default=4, ge=0, le=24, description="Thins MIMIC-IV's ICU chart; 0 keeps all of it.")
+    convert_units: bool = Field(default=True, description="Convert each test to one unit, where that is safe.")
 
     merge_gap_hours: float = Field(default=24, ge=0, le=1e5, description="Visits this close together are one stay.")
     minimum_age: int = Field(default=18, ge=0, le=150, description="Younger patients' stays get no built-in labels.")
@@ -81,6 +82,7 @@ class DataSettings(BaseModel):
     keep_source_splits: bool = Field(default=True, description="Use the source's own splits, if it has any.")
     split_by_date: bool = Field(default=False, description="Split 70/10/20 by the date of each patient's first stay.")
 
+    tasks: OneOrMore = Field(default=[], description="The tasks to train and score. By default, all.")
     labels: dict[TaskName, Path] = Field(default={}, description="Your own tasks: a label file for each.")
     questions: dict[TaskName, str] = Field(default={}, description="The question to ask, by task.")
     lab_tasks: list[Literal["low_sodium", "low_platelets"]] = Field(default=[], description="The paper's lab tasks.")

@@ -4,14 +4,18 @@ from pathlib import Path
 from typing import Any
 
 from ..data import PreparedDataset
+from ..data.dataset import HeldOutDataset
 from ..errors import InputError
 from ..inference.adaptation import (
     Coverage,
+    fingerprints_of,
     forget_rare_aliases,
+    has_shaped,
     record_source,
 )
 from ..inference.calibration import MIN_CASES_A_CLASS, calibrate_task
 from ..models import EhrQuestionAnsweringPipeline
+from ..progress import say
 from .evaluate import HeldOutEvaluation
 from .metrics.scores import POOLED, metric_row
 
@@ -28,9 +32,27 @@ def shared_tasks(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) ->
 
 
 def evaluate_model(
-    ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, coverage: Coverage, folder: Path, **options: Any
+    ask: EhrQuestionAnsweringPipeline,
+    dataset: PreparedDataset,
+    coverage: Coverage,
+    folder: Path,
+    held_out: bool = False,
+    **options: Any,
 ) -> None:
-    """`options` are those of [`HeldOutEvaluation`]."""
+    """Score every patient of a source that neither trained nor calibrated the model, and else the held-out split.
+
+    With `held_out`, only that split is scored in any source. `options` are those of [`HeldOutEvaluation`].
+    """
+    if held_out or ask.model.config.site_fingerprint is None or has_shaped(ask, fingerprints_of(dataset)):
+        say(f"Scoring the held-out split of {dataset.name}.")
+    else:
+        dataset = HeldOutDataset(dataset.path)
+        remark = "patients who count as held out, whatever their split, as the source is new to the model"
+        dataset.audit["remarks"][remark] = dataset.audit["subjects"]
+        say(
+            f"Scoring all {dataset.audit['subjects']:,} patients of {dataset.name}, which is not the source that "
+            "trained or calibrated the model. If it shares patients with that source, give --held-out."
+        )
     rows = [metric_row("model", POOLED, "events_understood", coverage.understood)]
     HeldOutEvaluation(ask, dataset, rows=rows, **options).write(folder, shared_tasks(ask, dataset))
 

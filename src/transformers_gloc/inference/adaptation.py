@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
+from collections.abc import Container
 from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from transformers import AutoModel, PreTrainedModel
 
 from ..data import PreparedDataset
 from ..data.aggregates import MIN_PATIENTS, patient_numbers
+from ..data.etl.units import mislabelled_tests
 from ..data.names import storable_names
 from ..data.provenance import origins_of, strictest
 from ..errors import InputError
@@ -25,6 +27,7 @@ from ..models.description_embedding import embed_texts, whiten
 from ..models.ehr_spelling import BIRTH, DEATH, DISCHARGE, canonical_code, canonical_unit
 from ..models.ehr_tasks import MIN_KNOWN_SHARE
 from ..models.ehr_vocabulary import Concept, EhrVocabulary, Fault, words_of
+from .units import learn_source_units, learn_units
 
 SITE_STAYS = 20
 MIN_UNDERSTOOD = 0.1
@@ -40,7 +43,7 @@ class Coverage:
         matched: With a code that was matched to a known one, by its spelling, description or ancestry.
         embedded: With a new code, which was embedded from its description.
         understood: Those that the model can use, which leaves out `unread`.
-        unread: Known or matched, but with a number in a unit that the model does not know for that test.
+        unread: Known or matched, but with a number in a unit that the model neither knows nor can convert.
         unread_units: Each such test with its unit, the most frequent first.
         uncalibrated: The tasks whose calibration was fitted at another source, or not at all.
     """
@@ -65,12 +68,13 @@ class Coverage:
 
 
 class SourceCode(NamedTuple):
-    """An input code of a source. `numbers` counts its events that have a number, by their unit."""
+    """An input code of a source. By unit, `numbers` counts its numbers, and `unit_patients` training patients."""
 
     code: str
     name: str
     type: str
     numbers: dict[str, int]
+    unit_patients: dict[str, int]
     events: int
     training_patients: int
 
@@ -91,14 +95,24 @@ def fingerprints_of(dataset: PreparedDataset) -> list[str]:
     content: list = rows
     if not len(stays):  # Any table may number its rows from 1, so their first measured values count too.
         records = dataset.records(row["subject_id"] for row in rows)
-        content = sorted((subject, _first_measurements(record)) for subject, record in records)
+        content = sorted((subject, _first_measurements(record, dataset.mixed_units)) for subject, record in records)
     digests = (hashlib.sha256(repr((dataset.source_format, each)).encode()) for each in (content, rows[:SITE_STAYS]))
     return list(dict.fromkeys(digest.hexdigest()[:16] for digest in digests))
 
 
-def _first_measurements(record: pa.Table) -> list[float]:
-    """Zeros and ones are passed over: a table's outcome is among its events whenever it is not the target."""
-    return [value for value in record["numeric_value"].to_pylist() if value not in (None, 0, 1)][:2]
+def _first_measurements(record: pa.Table, mixed: Container[str]) -> list[float]:
+    """Zeros and ones are passed over: a table's outcome is among its events whenever it is not the target.
+
+    So are the `mixed` tests, whose numbers depend on whether their units were converted.
+    """
+    results = zip(record["code"].to_pylist(), record["numeric_value"].to_pylist(), strict=True)
+    return [value for code, value in results if value not in (None, 0, 1) and code not in mixed][:2]
+
+
+def has_shaped(ask: EhrQuestionAnsweringPipeline, sites: list[str]) -> bool:
+    """Whether the source with these fingerprints trained or calibrated the model."""
+    known = (ask.model.config.site_fingerprint, *(task.site for task in ask.processor.tasks.values()))
+    return any(site in sites for site in known)
 
 
 def record_source(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> None:
@@ -110,9 +124,9 @@ def record_source(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -
 
 
 def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Coverage:
-    """Teach the pipeline, in place, the codes of `dataset`, and withdraw calibration that was fitted elsewhere."""
+    """Teach the pipeline, in place, the codes and units of `dataset`, and withdraw calibration fitted elsewhere."""
     processor, config, sites = ask.processor, ask.model.config, fingerprints_of(dataset)
-    is_home = any(site in sites for site in (config.site_fingerprint, *(t.site for t in processor.tasks.values())))
+    is_home = has_shaped(ask, sites)
     processor.tasks = {
         name: task if task.site in sites else replace(task, is_calibrated=False)
         for name, task in processor.tasks.items()
@@ -125,12 +139,14 @@ def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Covera
     vocabulary, codes, events, new = processor.vocabulary, _codes(dataset), Counter[str](), []
     if config.site_fingerprint in sites or not is_home:
         vocabulary.aliases = {} if is_home else _aliases(vocabulary, codes, sites[0])
+    if vocabulary.min_patients is not None or not is_home:  # A checkpoint of format 1 keeps its answers at home.
+        adapt_units(vocabulary, dataset, codes)
     usual, unread = vocabulary.code_frequencies, Counter[str]()
-    for code, name, kind, numbers, count, patients in codes:
+    for code, name, kind, numbers, _, count, patients in codes:
         if (read_as := vocabulary.read_as(code)) in usual:
             events["known" if read_as == code else "matched"] += count
             for unit, values in numbers.items():
-                if vocabulary.find(code, unit, "", 0.0)[1] == Fault.UNIT:
+                if vocabulary.find(code, unit, "", 0.0)[1] == Fault.UNIT and not vocabulary.conversion(code, unit):
                     unread[f"{name} in {unit or 'no unit'}"] += values
         elif patients >= MIN_PATIENTS and not is_home:
             events["embedded"] += count
@@ -162,6 +178,14 @@ def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Covera
     return Coverage(known_share, matched, embedded, understood, uncalibrated, unread_share, units)
 
 
+def adapt_units(vocabulary: EhrVocabulary, dataset: PreparedDataset, codes: list[SourceCode] | None = None) -> None:
+    """Teach `vocabulary` to convert the units of `dataset`, and those that its source had."""
+    doubtful = mislabelled_tests(dataset.mixed_units)
+    trusted = (each for each in codes or _codes(dataset) if each.code not in doubtful)
+    learn_units(vocabulary, ((each.code, *unit) for each in trusted for unit in each.unit_patients.items()))
+    learn_source_units(vocabulary, dataset)
+
+
 def forget_rare_aliases(vocabulary: EhrVocabulary, dataset: PreparedDataset) -> None:
     """Before a model is saved: an alias names a code of `dataset`, and a rare one may identify a patient."""
     rare = {code for code, *_, patients in _codes(dataset) if patients < MIN_PATIENTS}
@@ -181,14 +205,16 @@ def _codes(dataset: PreparedDataset) -> list[SourceCode]:
                        count(numeric_value) AS numbers
                 FROM events WHERE split_part(code, '//', 1) NOT IN (?, ?) GROUP BY ALL
             ), units AS (
-                SELECT code, map(list(unit), list(numbers)) AS numbers
-                FROM (SELECT code, unit, sum(numbers) AS numbers FROM counted WHERE numbers > 0 GROUP BY ALL)
+                SELECT code, map(list(unit), list(numbers)) AS numbers, map(list(unit), list(n)) AS unit_patients
+                FROM (SELECT code, unit, sum(numbers) AS numbers, count(DISTINCT patient_id) FILTER (split = 'train') n
+                      FROM counted JOIN splits USING (subject_id) JOIN patients USING (subject_id)
+                      WHERE numbers > 0 GROUP BY ALL)
                 GROUP BY code
             ), totals AS (
                 SELECT code, sum(events) AS events, count(DISTINCT patient_id) FILTER (split = 'train') AS patients
                 FROM counted JOIN splits USING (subject_id) JOIN patients USING (subject_id) GROUP BY code
             )
-            SELECT code, description, type, coalesce(numbers, map()), events, patients
+            SELECT code, description, type, coalesce(numbers, map()), coalesce(unit_patients, map()), events, patients
             FROM totals JOIN codes USING (code) LEFT JOIN units USING (code) ORDER BY code"""
         return [SourceCode(*row) for row in db.execute(query, [DEATH, DISCHARGE]).fetchall()]
 

@@ -144,7 +144,7 @@ class Timeline:
 
     def __init__(self, reading: Reading, current_stay_only: bool):
         self.reading, self.current_stay_only = reading, current_stay_only
-        record, vocabulary, milestone = reading.record, reading.vocabulary, reading.milestone
+        record, vocabulary, milestone = reading.converted, reading.vocabulary, reading.milestone
         time, is_dated = record.time.view(np.int64), ~np.isnat(record.time)
         is_birth = (milestone == BIRTH) & is_dated
         is_timed = self.is_timed_row = is_dated & ~is_birth

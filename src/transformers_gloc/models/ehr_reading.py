@@ -23,20 +23,25 @@ class Reading:
     The methods take the indices of the rows to judge, so that nothing after a prediction time counts.
 
     Attributes:
+        converted: `record` in the vocabulary's units. The model reads this, and evidence shows `record`.
         concept: `(rows,)`, the most specific concept, or `PAD_ID` for an unknown code.
         fault: `(rows,)`, the `Fault` of each row.
         milestone: `(rows,)`, `BIRTH`, `DEATH`, `ADMISSION`, `DISCHARGE` or None.
     """
 
     record: Record
+    converted: Record
     vocabulary: EhrVocabulary
     concept: np.ndarray
     fault: np.ndarray
     milestone: np.ndarray
 
     @classmethod
-    def of(cls, record: Record, vocabulary: EhrVocabulary) -> "Reading":
+    def of(cls, given: Record, vocabulary: EhrVocabulary) -> "Reading":
         """Look up each distinct spelling of an event once."""
+        pairs = set(zip(given.code, given.unit, strict=True)) if vocabulary.conversions else ()
+        conversions = {pair: (c.unit, c.scale, c.offset) for pair in pairs if (c := vocabulary.conversion(*pair))}
+        record = given.converted(conversions) if conversions else given
         milestones = {code: milestone_of(code) for code in set(record.code)}
         milestone = np.array([milestones[code] for code in record.code], dtype=object)
         # Only a code with a few listed values needs the number itself. A birth's number is the age, which comes later.
@@ -48,7 +53,7 @@ class Reading:
         ]
         found = {event: _find(vocabulary, *event) for event in set(events)}
         concept, fault = np.array([found[event] for event in events], dtype=np.int32).T
-        return cls(record, vocabulary, concept, fault, milestone)
+        return cls(given, record, vocabulary, concept, fault, milestone)
 
     def unread(self, rows: np.ndarray) -> list[dict[str, Any]]:
         """The `code`, `unit`, `reason` and `count` of what could not be used, the most frequent first."""

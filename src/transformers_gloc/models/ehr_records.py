@@ -3,13 +3,13 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, time
 from typing import Any
 
 import numpy as np
 
-from .ehr_spelling import COLUMN_NAMES, canonical_column, parse_result
+from .ehr_spelling import COLUMN_NAMES, canonical_column, convert_number, convert_result, parse_result
 
 MAX_RECORD_EVENTS = 5_000_000
 TIME = "datetime64[us]"
@@ -83,6 +83,24 @@ class Record:
             end=as_times(column("end"), "end")[0],
             zones=zones,
         )
+
+    def converted(self, conversions: Mapping[tuple[str, str], tuple[str, float, float]]) -> "Record":
+        """A copy in which the numbers of each code and unit in `conversions` have its new unit, scale and offset."""
+        numbers = np.stack([self.numeric_value, self.range_low, self.range_high], axis=1)
+        texts, units, rows = list(self.text_value), list(self.unit), []
+        for row in np.flatnonzero(~np.isnan(self.numeric_value)).tolist():
+            if found := conversions.get((self.code[row], units[row])):
+                units[row], scale, offset = found
+                with np.errstate(over="ignore"):
+                    numbers[row] = [convert_number(number, scale, offset) for number in numbers[row].tolist()]
+                if result := texts[row] and convert_result(texts[row], scale, offset):
+                    texts[row] = result
+                    if result[0] in "<>":  # Its number is placed anew, just beyond the converted bound.
+                        numbers[row, 0] = np.nan
+                rows.append(row)
+        numbers[rows, 0] = _as_results(numbers[rows, 0], [texts[row] for row in rows])[0]
+        value, low, high = numbers.T
+        return replace(self, numeric_value=value, text_value=texts, unit=units, range_low=low, range_high=high)
 
 
 def _columns_of_table(table: Any, names: Any) -> dict[str, Any]:

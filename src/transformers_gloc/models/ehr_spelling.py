@@ -137,6 +137,18 @@ def parse_result(text: str) -> tuple[float, str] | None:
     return (number, comparator) if math.isfinite(number) else None
 
 
+def convert_number(number: float, scale: float, offset: float) -> float:
+    """`number * scale + offset` to six digits, so that 100.4 °F is exactly 38 °C also if it was stored as a float32."""
+    converted = float(f"{number:.7g}") * scale + offset
+    return float(f"{round(converted, 8) if offset else converted:.6g}")
+
+
+def convert_result(text: str, scale: float, offset: float) -> str | None:
+    """A result such as `<10` in another unit, or None if it is not a number."""
+    result = parse_result(text)
+    return result and f"{result[1]}{convert_number(result[0], scale, offset):.12g}"
+
+
 # Units
 
 _PREFIXES = {"": 0, "k": 3, "kilo": 3, "d": -1, "deci": -1, "c": -2, "centi": -2, "m": -3, "milli": -3, "u": -6}

@@ -57,6 +57,19 @@ class Concept:
     range_high: float | None = None
 
 
+@dataclass(frozen=True)
+class Conversion:
+    """A number in another unit is `number * scale + offset` in the known `unit`.
+
+    It is saved only if it `is_shared`, which means that enough training patients of some source had that other unit.
+    """
+
+    unit: str
+    scale: float
+    offset: float
+    is_shared: bool = True
+
+
 def number_key(value: float, unit: str, comparator: str = "") -> str:
     """How a code with few values names one of them, such as "2" or "<0.05 ng/ml"."""
     return f"{comparator}{value:g} {unit}".strip()
@@ -100,6 +113,7 @@ class EhrVocabulary:
         quantiles: `(concepts, statistics, NUM_QUANTILES)` of the training positions, against which ranks are taken.
         extremes: `(concepts, 2)`, about the least and the greatest value in training.
         frequencies: `(tokens,)`, the share of training records that have each finding, or 0 for a very rare one.
+        conversions: By known code and `unit_key`, the `Conversion` of each further unit that is read.
     """
 
     def __init__(
@@ -111,6 +125,7 @@ class EhrVocabulary:
         min_patients: int | None = 5,
     ):
         self.concepts, self.aliases, self.tree, self.min_patients = concepts, aliases or {}, tree, min_patients
+        self.conversions: dict[str, dict[str, Conversion]] = {}
         rows = [Concept("", "Padding"), Concept("", "Masked"), *concepts]
         self.num_concepts = len(rows)
         self.findings = [concept.name for concept in rows]
@@ -235,14 +250,31 @@ class EhrVocabulary:
         """Whether the model reads the numbers of the known `code`, in any unit."""
         return code in self._units
 
+    def units_of(self, code: str) -> list[str]:
+        """The units of the known `code`, the commonest in training first."""
+        shares: dict[str | None, float] = defaultdict(float)
+        for (own, unit, _), concept in self._ids.items() if len(self._units.get(code, ())) > 1 else ():
+            if own == code:
+                shares[unit] += self.frequencies[self.concept_of == concept].sum()
+        return sorted(self._units.get(code, ()), key=lambda unit: -shares[unit])
+
+    def unit_key(self, code: str, unit: str) -> str:
+        """One key for the spellings of a unit of the known `code`."""
+        return unit_key(unit, code, self._names.get(code, ""))
+
+    def conversion(self, code: str, unit: str) -> Conversion | None:
+        """How a number of `code` in `unit` is put in a known unit, if it has to be and can be."""
+        code = self.read_as(code)
+        return self.conversions[code].get(self.unit_key(code, unit)) if code in self.conversions else None
+
     def known_unit(self, code: str, unit: str) -> str | None:
         """The unit of the known `code` that `unit` is a spelling of. With no unit, a test's only one is assumed."""
-        units, name = self._units.get(code, []), self._names.get(code, "")
+        units = self._units.get(code, [])
         if unit.lower() in units:
             return unit.lower()
-        if not unit and len(units) == 1:
+        if not unit and len(units) == 1 and not any(c.is_shared for c in self.conversions.get(code, {}).values()):
             return units[0]
-        return next((known for known in units if unit_key(known, code, name) == unit_key(unit, code, name)), None)
+        return next((known for known in units if self.unit_key(code, known) == self.unit_key(code, unit)), None)
 
     def find(self, code: str, unit: str, text: str, number: float) -> tuple[int, Fault]:
         """The most specific concept of an event, and what of the event could not be read.
@@ -275,7 +307,7 @@ class EhrVocabulary:
     def with_concepts(self, added: list[Concept]) -> "EhrVocabulary":
         """A copy with further bare concepts. Their ids follow the known concepts', before the qualified tokens."""
         extended = EhrVocabulary([*self.concepts, *added], None, self.aliases, self.tree, self.min_patients)
-        at = self.num_concepts
+        at, extended.conversions = self.num_concepts, self.conversions
         for name, array in self.arrays.items():
             if name == "frequencies":
                 extended.frequencies[:] = np.insert(array, at, np.zeros(len(added)))
@@ -293,6 +325,13 @@ class EhrVocabulary:
         concepts = [asdict(concept) for concept in self.concepts]
         settings = {"concepts": concepts, "aliases": self.aliases, "min_patients": self.min_patients}
         settings |= {"tree": asdict(self.tree)} if self.tree else {}
+        conversions = [
+            (code, key, conversion.unit, conversion.scale, conversion.offset)
+            for code, own in self.conversions.items()
+            for key, conversion in own.items()
+            if conversion.is_shared
+        ]
+        settings |= {"conversions": conversions} if conversions else {}
         metadata = {name: json.dumps(value) for name, value in settings.items()}
         save_file(self.arrays, Path(folder) / VOCABULARY_FILE, metadata=metadata)
 
@@ -301,10 +340,13 @@ class EhrVocabulary:
         """Read a file that `save` wrote."""
         with safe_open(file, framework="numpy") as stored:
             settings, names = {name: json.loads(text) for name, text in stored.metadata().items()}, stored.keys()
-            return cls(
+            vocabulary = cls(
                 [Concept(**fields) for fields in settings["concepts"]],
                 {name: stored.get_tensor(name) for name in names},
                 settings.get("aliases"),
                 CodeTree(**settings["tree"]) if "tree" in settings else None,
                 settings.get("min_patients"),
             )
+        for code, key, *fields in settings.get("conversions", ()):
+            vocabulary.conversions.setdefault(code, {})[key] = Conversion(*fields)
+        return vocabulary

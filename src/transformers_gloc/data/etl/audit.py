@@ -1,6 +1,7 @@
 """The audit: what became of every row, and of every stay. It reads the counts of the other steps, and no table."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from rich.console import Console
@@ -62,9 +63,9 @@ def _rows(audit: dict[str, Any]) -> Table:
 def _tasks(audit: dict[str, Any]) -> Table:
     table = _table("Tasks: cases (share positive)", "task", "all", *SPLITS)
     for name, entry in audit["tasks"].items():
-        if "skipped" in entry:
-            _add(table, f"{name}: skipped, {entry['skipped']}", style="yellow")
-        else:
+        if "skipped" in entry and "flow" in entry:
+            _add(table, name, "skipped", style="yellow")
+        elif "skipped" not in entry:
             parts = [entry, *entry["splits"].values()]
             _add(
                 table,
@@ -78,6 +79,21 @@ def _tasks(audit: dict[str, Any]) -> Table:
         for what, cases in entry.get("noted", {}).items():
             _add(table, f"  kept: {what}", cases, style="dim")
     return table
+
+
+def _some(items: list[str]) -> str:
+    more = f", and {len(items) - _LISTED:,} more in audit.json" if len(items) > _LISTED else ""
+    return ", ".join(items[:_LISTED]) + more
+
+
+def _unit_lines(tests: dict[str, dict[str, Any]]) -> Iterator[str]:
+    converted = [(code, *each) for code, test in tests.items() for each in test.get("converted", {}).items()]
+    if converted:
+        listed = [f"{code} from {unit} to {how['to']} ({how['rows']:,})" for code, unit, how in converted]
+        yield f"Results converted to another unit, {sum(how['rows'] for *_, how in converted):,}: {_some(listed)}"
+    for why in dict.fromkeys(test["why"] for test in tests.values() if "why" in test):
+        listed = [f"{code} ({', '.join(test['apart'])})" for code, test in tests.items() if test.get("why") == why]
+        yield f"Tests whose units stay apart ({why}), {len(listed):,}: {_some(listed)}"
 
 
 def print_audit(dataset: PreparedDataset, console: Console | None = None) -> None:
@@ -102,14 +118,18 @@ def print_audit(dataset: PreparedDataset, console: Console | None = None) -> Non
     patients = ", ".join(f"{count:,} {split}" for split, count in audit["splits"]["subjects"].items())
     say(f"Splits, {audit['splits']['method']}: {patients}")
     console.print("", _rows(audit), "", _tasks(audit), "")
+    skipped = {name: entry["skipped"] for name, entry in audit["tasks"].items() if "skipped" in entry}
+    for reason in dict.fromkeys(skipped.values()):
+        say(f"Skipped {', '.join(name for name in skipped if skipped[name] == reason)}: {reason}", "yellow")
+    for line in _unit_lines(dataset.mixed_units):
+        say(line)
     for what, count in audit["remarks"].items():
         say(f"{what[0].upper()}{what[1:]}: {count:,}")
     for table, columns in audit.get("columns", {}).items():
         for how in dict.fromkeys(columns.values()):
             say(f"Columns of {table}, {how}: {', '.join(name for name in columns if columns[name] == how)}")
     if untimed := [f"{name} ({rows:,})" for name, rows in audit.get("untimed", {}).items()]:
-        more = f", and {len(untimed) - _LISTED:,} more in audit.json" if len(untimed) > _LISTED else ""
-        say(f"Rows with no time, which are input at every prediction time: {', '.join(untimed[:_LISTED])}{more}")
+        say(f"Rows with no time, which are input at every prediction time: {_some(untimed)}")
     if audit["not_read"]:
         say(f"Not read: {', '.join(audit['not_read'])}", "dim")
     for name, entry in audit["tasks"].items():

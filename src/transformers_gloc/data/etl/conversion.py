@@ -26,6 +26,7 @@ from ..io.database import Database, identifier, parquet
 from ..io.files import table_name, walk
 from ..readers import read_source
 from ..settings import DataSettings
+from ..spelling import canonical_column
 from . import labels, stays, subjects, timing
 from .audit import account_for_rows
 from .codes import build_codes
@@ -33,6 +34,7 @@ from .leakage import find_leakage, mark_allowed
 from .recognition import as_stated, recognise
 from .shards import Written, write_events
 from .thresholds import threshold
+from .units import unify_units
 
 # Settings that shape the events, stays and built-in labels, and so cannot be applied to a dataset afterwards.
 _FIXED_SETTINGS = {
@@ -72,6 +74,8 @@ def convert(db: Database, source: Path, folder: Path) -> None:
         reasons = "".join(f" Dropped from {table}: {n} ({why})." for (table, why), n in sorted(extract.dropped.items()))
         raise InputError(f"{source} holds no events.{reasons}")
 
+    names = dict(zip(codes["code"].to_pylist(), codes["description"].to_pylist(), strict=True))
+    units = unify_units(db, written.files, names)
     untimed = _untimed(codes, written)
     codes = codes.filter(pa.array(written.code_counts > 0))
     stored_end = _move_to_stored_clock(db, end_of_source)
@@ -87,6 +91,7 @@ def convert(db: Database, source: Path, folder: Path) -> None:
         "not_read": _not_read(source, extract),
         "columns": extract.columns,
         "untimed": untimed,
+        **({"units": units} if units else {}),
         "clock": db.clock.describe(),
         "remarks": dict(extract.remarks),
         "stays": _count_stays(db),
@@ -118,6 +123,8 @@ def extend(db: Database, source: PreparedDataset, folder: Path) -> None:
             raise InputError(
                 f"{source.path} was prepared with {key} = {used}. To use {asked[key]}, prepare its raw source again."
             )
+    if not db.settings.convert_units and any("converted" in test for test in source.mixed_units.values()):
+        raise InputError(f"The units of {source.path} are already converted. Prepare its raw source again.")
     manifest = source.manifest | {"origin": asdict(as_stated(source.origin, db.settings))}
     manifest["format_version"] = FORMAT_VERSION
     db.clock.resume(manifest)
@@ -162,9 +169,9 @@ def _source_cohorts(extract: Extract, end_of_source: datetime) -> Iterator[label
         yield labels.from_source(extract.db, task)
 
 
-def _user_cohorts(db: Database) -> Iterator[labels.Cohort]:
+def _user_cohorts(db: Database, mixed_units: dict[str, Any]) -> Iterator[labels.Cohort]:
     for name, limit in db.settings.threshold_tasks.items():
-        yield threshold(db, name, limit)
+        yield threshold(db, name, limit, mixed_units)
     for name, file in db.settings.labels.items():
         yield labels.from_file(db, name, file)
 
@@ -178,12 +185,17 @@ def _add_tasks(
     db.run(f"CREATE VIEW code_table AS FROM {parquet(folder / 'metadata' / 'codes.parquet')}")
     (folder / "labels").mkdir(exist_ok=True)
     added: dict[str, Task] = {}
-    for cohorts in (own, _user_cohorts(db)):
+    for cohorts in (own, _user_cohorts(db, audit.get("units", {}))):
         for cohort in cohorts:
             entry = audit["tasks"][cohort.task.name] = labels.write_labels(db, cohort, folder)
             if "skipped" not in entry:
                 added[cohort.task.name] = cohort.task
     every = {task["name"]: Task(**task) for task in manifest["tasks"]} | added
+    for name in _unchosen(db.settings.tasks, list(every), audit):
+        del every[name]
+        (folder / "labels" / f"{name}.parquet").unlink()
+        audit["tasks"][name] = {"skipped": "it was not among the chosen tasks when the source was prepared"}
+        manifest["unchosen_tasks"] = [*manifest.get("unchosen_tasks", ()), name]
     manifest["current_stay_only"] |= db.settings.current_stay_only
     unchecked = [name for name in every if "leakage" not in audit["tasks"][name]]
     for name, leaks in find_leakage(db, folder, event_files, unchecked, manifest["current_stay_only"]).items():
@@ -199,6 +211,16 @@ def _add_tasks(
     manifest["tasks"] = [asdict(task) for task in every.values()]
     _write_json(folder / "audit.json", audit)
     _write_json(folder / MANIFEST, manifest)
+
+
+def _unchosen(chosen: list[str], tasks: list[str], audit: dict[str, Any]) -> list[str]:
+    """Those of `tasks` that `chosen` does not name, in any letter case. With no choice, every task is wanted."""
+    known = {canonical_column(name): name for name in [*audit["tasks"], *tasks]}
+    wanted = [name if name in tasks else known.get(canonical_column(name), name) for name in chosen]
+    for name in (name for name in wanted if name not in tasks):
+        why = f" ({audit['tasks'][name]['skipped']})" if name in audit["tasks"] else ""
+        raise InputError(f"There is no task {name}{why}. The tasks to choose from: {', '.join(tasks) or 'none'}.")
+    return [name for name in tasks if wanted and name not in wanted]
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

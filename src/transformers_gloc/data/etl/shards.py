@@ -167,10 +167,14 @@ def _with_bounds(shard: pa.Table) -> dict[str, pa.ChunkedArray]:
     }
 
 
+def event_writer(path: Path) -> pq.ParquetWriter:
+    repeated = ["code", "text_value", "unit", "source_table"]
+    return pq.ParquetWriter(path, EVENT_SCHEMA, use_dictionary=repeated, write_statistics=["subject_id"])
+
+
 def _write(events: pa.Table, positions: np.ndarray, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     cuts = np.unique([*positions.searchsorted(positions[::_GROUP_ROWS]), len(events)])
-    repeated = ["code", "text_value", "unit", "source_table"]
-    with pq.ParquetWriter(path, EVENT_SCHEMA, use_dictionary=repeated, write_statistics=["subject_id"]) as writer:
+    with event_writer(path) as writer:
         for start, stop in zip(cuts, cuts[1:], strict=False):
             writer.write_table(events.slice(start, stop - start), stop - start)

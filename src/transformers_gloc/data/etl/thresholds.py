@@ -3,20 +3,25 @@
 Reads `known_events`, `code_table` and `stays`. Makes `results` and `bounds`.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 import pyarrow as pa
 
 from ...errors import InputError
 from ..dataset import Task
 from ..extract import is_listed
-from ..io.database import Database, listed
+from ..io.database import Database, listed, quote
 from ..settings import Threshold
-from ..spelling import canonical_unit, parse_result
+from ..spelling import canonical_unit, convert_number, parse_result
+from ..units import factors_between
 from .labels import Cohort, stay_exclusions
+from .units import mislabelled_tests
 
 _BOUND_SCHEMA = pa.schema([("text_value", pa.string()), ("bound", pa.float32()), ("comparator", pa.string())])
 
 
-def threshold(db: Database, name: str, limit: Threshold) -> Cohort:
+def threshold(db: Database, name: str, limit: Threshold, mixed_units: Mapping[str, Any]) -> Cohort:
     """The cohort of a threshold task: stays in which the test is measured within the horizon."""
     known = db.rows("SELECT code, description FROM code_table ORDER BY code")
     codes = {code: description for code, description in known if is_listed(code, limit.codes)}
@@ -24,7 +29,11 @@ def threshold(db: Database, name: str, limit: Threshold) -> Cohort:
         raise InputError(f"Task {name}: the source has none of the codes {', '.join(limit.codes)}.")
     test = limit.test or next(iter(codes.values()))
     _collect_results(db, list(codes))
-    others = _other_units(db, name, limit, " ".join([test, *codes]))
+    words = " ".join([test, *codes])
+    if not mislabelled_tests(mixed_units) & codes.keys():
+        _convert_to_limit(db, limit, words)
+    converted = [unit for code in codes for unit in mixed_units.get(code, {}).get("converted", ())]
+    others = _other_units(db, name, limit, words, converted)
     direction = "low" if limit.above is None else "high"
     judged = f"""
         SELECT *, CASE WHEN unit IN {listed(others or [""])} THEN 'other unit' WHEN number IS NULL THEN 'no number'
@@ -76,10 +85,33 @@ def _collect_results(db: Database, codes: list[str]) -> None:
     """)
 
 
-def _other_units(db: Database, name: str, limit: Threshold, test: str) -> list[str]:
-    """The units of the results in which the limit does not hold. One with no unit is taken to be in the limit's."""
+def _units(db: Database, test: str) -> dict[str, str]:
     found = db.rows("SELECT DISTINCT unit FROM results WHERE number IS NOT NULL AND unit IS NOT NULL ORDER BY unit")
-    units = {unit: canonical_unit(unit, test) for (unit,) in found}
+    return {unit: canonical_unit(unit, test) for (unit,) in found}
+
+
+def _convert_to_limit(db: Database, limit: Threshold, test: str) -> None:
+    """Put `results` in the limit's unit. A result that was at the limit before any conversion is so again, exactly."""
+    value = limit.below if limit.above is None else limit.above
+    stated = {canonical_unit(unit, test): unit for unit in limit.units}
+    for unit, key in _units(db, test).items():
+        for target in () if key in stated else stated:
+            if value is not None and (there := factors_between(key, target)) and (back := factors_between(target, key)):
+                db.run(f"""
+                    UPDATE results SET unit = {quote(stated[target])}, number = if(
+                        number = CAST({convert_number(value, *back)!r} AS FLOAT), {value!r},
+                        try_cast(CAST(number AS DOUBLE) * {there.scale!r} + {there.offset!r} AS FLOAT))
+                    WHERE unit = {quote(unit)}
+                """)
+                break
+
+
+def _other_units(db: Database, name: str, limit: Threshold, test: str, converted: list[str]) -> list[str]:
+    """The units of the results in which the limit does not hold. One with no unit is taken to be in the limit's.
+
+    A limit that states no unit could be in any that the source had, also one that has been `converted`.
+    """
+    units = _units(db, test) | {unit: canonical_unit(unit, test) for unit in converted if not limit.units}
     accepted = {canonical_unit(unit, test) for unit in limit.units} or set(units.values())
     others = [unit for unit, key in units.items() if key not in accepted]
     if units and len(others) == len(units) or len(accepted) > 1 and not limit.units:

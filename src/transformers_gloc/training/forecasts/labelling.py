@@ -46,7 +46,7 @@ class ExampleBuilder:
     ):
         self.vocabulary, self.targets, self.occurrences = vocabulary, targets, occurrences
         self.current_stay_only = dataset.current_stay_only
-        self.source = describe_source(sample, follows_patients="readmission" in dataset.tasks)
+        self.source = describe_source(sample, follows_patients=dataset.follows_patients)
         # One rate serves all patients: a count for each stay would favour short ones, whose length is in their future.
         sizes = np.mean([[sizes.sum() for *_, sizes in course.opportunities(self.source)] for course in sample], axis=0)
         shares = MOMENT_SHARES * (sizes > 0)
