@@ -9,7 +9,8 @@ import pytest
 
 from modeling_tests import tiny
 from modeling_tests.data.sources import from_table
-from transformers_gloc.evaluation.external_validation import evaluate_model
+from transformers_gloc.data import prepare
+from transformers_gloc.evaluation.external_validation import evaluate_model, shares_patients
 from transformers_gloc.inference.adaptation import adapt, site_of
 from transformers_gloc.inference.units import learn_source_units, learn_units
 from transformers_gloc.models import EhrQuestionAnsweringPipeline
@@ -94,3 +95,16 @@ def test_every_patient_of_a_new_source_is_scored(ask, tmp_path, source):
     expected = dataset.labels("mortality", None if source == "new" else "held_out")
     assert sorted(scored["subject_id"]) == expected["subject_id"].to_pylist()
     assert json.loads((tmp_path / "metrics.json").read_text())
+
+
+def test_a_later_export_of_a_wide_table_shares_its_patients_and_other_rows_with_those_ids_do_not(tmp_path):
+    def table(folder, rows, shift=0):
+        columns = {"id": [f"p{n}" for n in rows], "weight": [60 + shift + n % 7 for n in rows]}
+        frame = pd.DataFrame(columns | {"died": [n % 2 for n in rows]})
+        return prepare(frame, tmp_path / folder, id_column="id", target="died")
+
+    table("run/data", range(40))
+    assert shares_patients(tmp_path / "run", later := table("later", range(20, 90)))
+    assert shares_patients(tmp_path / "run" / "model", later) and not shares_patients("someone/model", later)
+    assert not shares_patients(tmp_path / "run", table("other", range(40), shift=1))
+    assert not shares_patients(tmp_path / "run", table("new", range(40, 80)))

@@ -136,7 +136,7 @@ def evaluate(
     overrides: DataOverrides = None,
 ) -> None:
     """Write metrics and a report: on every patient of a new source, and on the held-out split of the model's own."""
-    from ..evaluation.external_validation import RESULTS_MARKER, evaluate_model
+    from ..evaluation.external_validation import RESULTS_MARKER, evaluate_model, shares_patients
     from ..evaluation.reports.terminal import print_results
     from ..inference.adaptation import adapt
 
@@ -146,7 +146,7 @@ def evaluate(
         open_dataset(ask := load_model(model), data, draft, overrides) as dataset,
     ):
         console.print((coverage := adapt(ask, dataset)).summary())
-        evaluate_model(ask, dataset, coverage, draft, held_out, **options)
+        evaluate_model(ask, dataset, coverage, draft, held_out or shares_patients(model, dataset), **options)
     print_results(console, out)
 
 
