@@ -177,10 +177,12 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_ten_times_the_rows_take_about_the_same_memory(tmp_path):
     rows = "".join(f"{n % 500},2020-01-01 10:{n % 60:02}:00,LAB//{n % 70},{n}\n" for n in range(200_000))
-    header, block = gzip.compress(b"subject_id,time,code,numeric_value\n"), gzip.compress(rows.encode(), 1)
+    # Each copy has a day of its own, since repeated rows are kept once.
+    days = [rows.replace("2020-01-01", f"2020-01-{day:02}") for day in range(1, 11)]
     peaks = []
     for copies in (1, 10):
-        (tmp_path / "events.csv.gz").write_bytes(header + block * copies)
+        text = "".join(["subject_id,time,code,numeric_value\n", *days[:copies]])
+        (tmp_path / "events.csv.gz").write_bytes(gzip.compress(text.encode(), 1))
         command = [sys.executable, "-c", PEAK_MEMORY, tmp_path / "events.csv.gz", tmp_path / "out"]
         peaks.append(int(subprocess.check_output(command)))
     assert PreparedDataset(tmp_path / "out").audit["events"] == 2_000_000

@@ -323,7 +323,7 @@ class EhrVocabulary:
     def save(self, folder: str | os.PathLike) -> None:
         """Write `VOCABULARY_FILE` into `folder`."""
         concepts = [asdict(concept) for concept in self.concepts]
-        settings = {"concepts": concepts, "aliases": self.aliases, "min_patients": self.min_patients}
+        settings: dict[str, object] = {"concepts": concepts, "aliases": self.aliases, "min_patients": self.min_patients}
         settings |= {"tree": asdict(self.tree)} if self.tree else {}
         conversions = [
             (code, key, conversion.unit, conversion.scale, conversion.offset)

@@ -87,7 +87,7 @@ def _some(items: list[str]) -> str:
 
 
 def _unit_lines(tests: dict[str, dict[str, Any]]) -> Iterator[str]:
-    converted = [(code, *each) for code, test in tests.items() for each in test.get("converted", {}).items()]
+    converted = [(code, unit, how) for code, test in tests.items() for unit, how in test.get("converted", {}).items()]
     if converted:
         listed = [f"{code} from {unit} to {how['to']} ({how['rows']:,})" for code, unit, how in converted]
         yield f"Results converted to another unit, {sum(how['rows'] for *_, how in converted):,}: {_some(listed)}"
