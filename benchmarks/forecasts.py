@@ -63,7 +63,9 @@ def read_split(workspace: Workspace, targets: ForecastTargets, split: str, conce
     cases = spans.loc[spans.index.repeat(hours)]
     at = cases.start + (cases.groupby(level=0).cumcount() + 1) * HOUR
     cases = pd.DataFrame({"subject_id": cases.subject_id, "time": at, "left": (cases.time - at) / HOUR})
-    cases = cases.iloc[np.sort(random.permutation(len(cases))[: min(CASES[split], CASES_A_STAY * len(spans))])].reset_index(drop=True)
+    cases = cases.iloc[
+        np.sort(random.permutation(len(cases))[: min(CASES[split], CASES_A_STAY * len(spans))])
+    ].reset_index(drop=True)
     times, records = cases.groupby("subject_id").time.agg(list), []
     for subject, table in dataset.records(times.index):
         timeline = Timeline.of(table, workspace.vocabulary, dataset.current_stay_only)

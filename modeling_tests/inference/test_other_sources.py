@@ -71,6 +71,8 @@ def test_another_hospitals_unit_is_converted_and_evidence_keeps_its_numbers(ask,
     assert not answer["unread"] and answer["probability"] == pytest.approx(expected, abs=1e-6)
     [cited] = ask(lactates, task="mortality")["evidence"]
     assert (cited["value"], cited["unit"]) == (lactates[-1]["numeric_value"], "µmol/L")
+    mixed = [tiny.event(1, "LACTATE", 2500, unit="µmol/L"), tiny.event(5, "LACTATE", 2.6)]
+    assert "2.6 mmol/L, up from 2500 µmol/L" in ask(mixed, task="mortality")["evidence"][0]["text"]
 
 
 @pytest.mark.parametrize(("converted", "is_saved"), [(range(10), True), (range(3), False)])

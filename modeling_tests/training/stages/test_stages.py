@@ -125,6 +125,9 @@ def test_the_vocabulary_comes_from_training_patients_and_omits_what_few_share(tm
     lines += [f"{row['subject_id']},2020-01-01 09:00,UNSEEN,,," for row in splits if row["split"] != "train"]
     (tmp_path / "events.csv").write_text("\n".join(lines))
     fit_vocabulary(prepare(tmp_path / "events.csv", tmp_path / "data"), Vocabulary(), Questions(), tmp_path)
+    assert EhrVocabulary.load(tmp_path / VOCABULARY_FILE).conversion("TEMP", "°F").unit == "c"
+    unconverted = prepare(tmp_path / "events.csv", tmp_path / "data", convert_units=False)
+    fit_vocabulary(unconverted, Vocabulary(), Questions(), tmp_path)
 
     vocabulary = EhrVocabulary.load(tmp_path / VOCABULARY_FILE)
     assert {(concept.code, concept.unit, concept.value) for concept in vocabulary.concepts} == {

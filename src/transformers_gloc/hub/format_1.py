@@ -47,6 +47,7 @@ def share_numbers(processor: GlocEhrProcessor) -> None:
         for concept in vocabulary.concepts
     ]
     processor.vocabulary = EhrVocabulary(concepts, vocabulary.arrays, vocabulary.aliases, vocabulary.tree, MIN_PATIENTS)
+    processor.vocabulary.conversions = vocabulary.conversions
     for task in processor.tasks.values():
         task.hours_range = task.hours_range and [_rounded(hours, 2) or 0 for hours in task.hours_range]
 
@@ -91,6 +92,7 @@ def replace_names(model: GlocEhrForCausalLM, processor: GlocEhrProcessor) -> int
     ]
     tree = old.tree and replace(old.tree, titles=list(old.tree.codes))
     processor.vocabulary = EhrVocabulary(concepts, old.arrays, old.aliases, tree, old.min_patients)
+    processor.vocabulary.conversions = old.conversions
     processor.tasks = {name: replace(task, is_calibrated=False) for name, task in processor.tasks.items()}
     if processor.forecasts:  # It was fine-tuned from format 1, and has kept that vocabulary.
         for target in processor.forecasts.targets:

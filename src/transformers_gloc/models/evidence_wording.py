@@ -174,8 +174,10 @@ def _describe(measured: Effects, finding: str, record: Record) -> Bullet:
         text += f"; what matters is the {word} value: {', '.join(filter(None, [extreme + _when(hours[at]), rank]))}"
         return Bullet(text, f"the {word} {spoken} of {extreme}", *fields)
     if len(rows) > 1 and (span := hours[0] - hours[-1]) > 0:
-        first, change = _result(record, rows[0], with_unit=False), events.value[-1] - events.value[0]
-        if first != _result(record, rows[-1], with_unit=False):
+        conversions = {vocabulary.conversion(record.code[row], record.unit[row]) for row in (rows[0], rows[-1])}
+        with_unit = len(conversions) > 1
+        first, change = _result(record, rows[0], with_unit), events.value[-1] - events.value[0]
+        if change and first != _result(record, rows[-1], with_unit):
             text += f", {'up' if change > 0 else 'down'} from {first} over {_span(span)}"
         elif np.ptp(events.value) == 0:
             text += f", unchanged over {_span(span)}"

@@ -16,7 +16,7 @@ Array = TypeVar("Array", np.ndarray, torch.Tensor)
 FORECASTS_FILE = "ehr_forecasts.safetensors"
 DAY, YEAR = 24.0, 24 * 365.25
 #: The horizons that are learned, in hours. Any other is interpolated between its two neighbours.
-HORIZONS = (1, 3, 6, 12, DAY, 2 * DAY, 4 * DAY, 7 * DAY, 14 * DAY, 30 * DAY, 90 * DAY)
+HORIZONS: tuple[float, ...] = (1, 3, 6, 12, DAY, 2 * DAY, 4 * DAY, 7 * DAY, 14 * DAY, 30 * DAY, 90 * DAY)
 HORIZONS += tuple(years * YEAR for years in (0.5, 1, 2, 3, 5, 7, 10, 15, 20))
 #: A test's values are placed among this many quantiles, which lie evenly on a normal scale and so reach into the tails.
 GRID_SIZE, GRID_REACH = 128, 3.1

@@ -46,9 +46,8 @@ def forecast_log_odds(
     """`(rows,)`, for a forecast, a record and a flag in each row. Rows with the very same `Events` are one record."""
     firsts = {id(events): row for row, events in enumerate(records)}
     number_of = {key: number for number, key in enumerate(firsts)}
-    inputs = make_forecast_inputs(
-        *([column[row] for row in firsts.values()] for column in (records, in_hospital)), targets
-    )
+    rows = firsts.values()
+    inputs = make_forecast_inputs([records[row] for row in rows], [in_hospital[row] for row in rows], targets)
     record = np.array([number_of[id(events)] for events in records])
     target, side, place = np.array([(each.target, each.side, each.place) for each in forecasts]).T
     hours, is_test = np.array([each.hours for each in forecasts]), target < targets.num_tests

@@ -40,7 +40,7 @@ class ForecastNetwork(nn.Module):
 
     def __init__(self, config: GlocEhrConfig):
         super().__init__()
-        concepts, self.num_tests, test_horizons, events, event_horizons = config.forecast_shape or ()
+        concepts, self.num_tests, test_horizons, events, event_horizons = config.forecast_shape or []
         width, outputs = config.forecast_hidden_size, test_horizons * 2 * 3 * COMPONENTS
         self.features = nn.Linear(NUM_FEATURES, width)
         self.concept_in, self.concept_out = ConceptModulation(concepts, width), ConceptModulation(concepts, width)

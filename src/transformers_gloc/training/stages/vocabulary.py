@@ -9,6 +9,7 @@ from ...data import PreparedDataset
 from ...data.aggregates import make_shared, patient_numbers, shared_quantiles
 from ...distributed import on_main
 from ...errors import InputError
+from ...inference.units import learn_source_units
 from ...models.ehr_positions import make_positions, pool
 from ...models.ehr_vocabulary import NUM_QUANTILES, EhrVocabulary
 from ..code_trees import add_ancestors
@@ -36,6 +37,7 @@ def fit_vocabulary(dataset: PreparedDataset, settings: Vocabulary, questions: Qu
     vocabulary = EhrVocabulary(concepts, min_patients=settings.min_patients)
     if settings.ancestors:
         vocabulary = add_ancestors(vocabulary, dataset, settings.min_patients, folder / "scratch")
+    learn_source_units(vocabulary, dataset)
     if not vocabulary.concepts:
         raise InputError(f"No code occurs in {settings.min_patients} training patients, so there is nothing to learn.")
     store, moments = write_case_store(folder, dataset, vocabulary, settings, questions)
