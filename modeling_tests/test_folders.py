@@ -15,11 +15,14 @@ from transformers_gloc.folders import move, reporting_full_disk, scratch_folder,
 SIGNALLED = """
 import os, sys
 from pathlib import Path
+from types import SimpleNamespace as Fake
 from transformers_gloc import cli
 from transformers_gloc.cli import asking
 
+NO_MODEL = Fake(model=Fake(config=Fake(source_reading=None)))
+
 def predict(source: Path, folder: Path, number: int):
-    with asking.open_dataset(source, folder, None) as dataset:
+    with asking.open_dataset(NO_MODEL, source, folder, None) as dataset:
         assert dataset.event_files
         os.kill(os.getpid(), number)
 

@@ -92,7 +92,7 @@ def test_every_stage_runs_and_each_shared_rationale_cites_its_own_record(two_pro
     run = Workspace(load_recipe(tiny_recipe), two_processes / "whole")
     assert len(rationales := read_rationales(run)) == 28
     for rationale in rationales:
-        view = run.positions(run.store.cases[rationale.case], run.recipe.rationales, rationale.view)
+        view = run.positions(run.store.cases[rationale.case], run.recipe.rationales, rationale.seed)
         assert set(rationale.bullets) <= set(view.findings(run.vocabulary))
 
 

@@ -17,8 +17,10 @@ from transformers_gloc.training.stages.warmup import load_classifier
 
 
 def dataset(**parents):
-    table = pa.table({"code": list(parents), "parent_codes": [[parent] for parent in parents.values()]})
-    return SimpleNamespace(codes=lambda: table)
+    table = pa.table(
+        {"code": pa.array(parents, pa.string()), "parent_codes": [[parent] for parent in parents.values()]}
+    )
+    return SimpleNamespace(codes=lambda: table.append_column("description", table["code"]), source_format="omop")
 
 
 @pytest.fixture

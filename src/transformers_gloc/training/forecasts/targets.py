@@ -1,6 +1,6 @@
 """The targets that a source offers: its tests, its codes and their families, how stays end, and users' outcomes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,22 +10,29 @@ from ...data.hierarchies import load_hierarchy
 from ...models.ehr_spelling import canonical_code
 from ...models.ehr_vocabulary import FIRST_CONCEPT_ID, EhrVocabulary, words_of
 from ...models.forecast_targets import MILESTONES, OUTCOME, TEST, Target
+from .patients import Patient
 
 CODED_TYPES = ("drug", "procedure", "condition", "device")
 #: Drugs whose names start with the same words, up to this many, are a family: all doses and forms of one ingredient.
 FAMILY_WORDS = 3
 
 
-def find_targets(dataset: PreparedDataset, vocabulary: EhrVocabulary) -> tuple[list[Target], dict[str, list[int]]]:
+def find_targets(
+    dataset: PreparedDataset, vocabulary: EhrVocabulary, sample: list[Patient]
+) -> tuple[list[Target], dict[str, list[int]]]:
     """Every candidate, and for each code of the source the candidates that it is an occurrence of.
 
-    A code that is too rare for the vocabulary is no target, and still counts toward its families.
+    A code that is too rare for the vocabulary is no target, and still counts toward its families. A unit is
+    written as most of the `sample` have it, where the vocabulary has it in lower case.
     """
+    written = Counter(unit for patient in sample for unit in patient.table["unit"].drop_null().unique().to_pylist())
+    units = {unit.lower(): unit for unit, _ in reversed(written.most_common())}
     concepts_of, targets = defaultdict(list), []
     for index, concept in enumerate(vocabulary.concepts, FIRST_CONCEPT_ID):
         concepts_of[canonical_code(concept.code)].append(index)
         if vocabulary.is_numeric[index] and concept.type in ("measurement", "observation"):
-            targets.append(Target(TEST, concept.name, concept.code, [index], concept.unit or ""))
+            unit = concept.unit or ""
+            targets.append(Target(TEST, concept.name, concept.code, [index], units.get(unit, unit)))
     targets += [Target(kind, kind, kind) for kind in MILESTONES]
     targets += [Target(OUTCOME, name, name) for name, task in dataset.tasks.items() if task.horizon_hours]
     occurrences = defaultdict(list)

@@ -120,7 +120,8 @@ class Runner:
         if not is_prepared(data):
             raise InputError(f"{self.out} holds no data yet. Give the source.")
         used = DataSettings.model_validate(read_stamp(self._folder("data")).get("settings", {}))
-        given, *fitting = (settings_as_yaml(each, True) for each in (self.settings.data, used, DataSettings()))
+        compared = self.settings.data, used, DataSettings()
+        given, *fitting = (yaml.safe_load(settings_as_yaml(each, absolute_paths=True)) for each in compared)
         if given not in fitting:
             raise InputError(f"The data in {self.out} was prepared with other `data` settings. Give the source again.")
         return None, self.settings.model_copy(update={"data": used})

@@ -122,7 +122,7 @@ def make_examples(workspace: Workspace) -> tuple[ForecastTargets, BySplit] | Non
     subjects = defaultdict(lambda: np.zeros(0, np.int64), {split: random.permutation(ids) for split, ids in splits})
     if not (sample := list(read_patients(dataset, subjects["train"][:SAMPLED_PATIENTS]))):
         return None
-    candidates, occurrences = find_targets(dataset, workspace.vocabulary)
+    candidates, occurrences = find_targets(dataset, workspace.vocabulary, sample)
     targets = ForecastTargets(candidates, workspace.vocabulary.num_concepts, *_fit_grid(workspace, sample))
     count = min(len(subjects["train"]), settings.moments)
     a_patient, courses = min(settings.moments_a_patient, settings.moments / count), [each.course for each in sample]
