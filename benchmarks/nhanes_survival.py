@@ -40,7 +40,7 @@ def main(run: Path, source: Path) -> None:
     drugs = drugs[drugs.groupby("drug").drug.transform("size") >= 20]
     taken = pd.crosstab(drugs.participant_id, drugs.drug).reindex(people.index, fill_value=0)
     inputs = pd.get_dummies(people.drop(columns=["survey", "followup_months", "died", "cause_of_death"]))
-    features = inputs.join(taken, rsuffix=" (drug)").astype(np.float32)
+    features = inputs.join(taken.add_suffix(" (drug)")).astype(np.float32)
     horizons = [years * 24 * 365.25 for years in LAST_SURVEY]
     answers = forecast_outcome(load_pipeline(run), PreparedDataset(run / "data"), "died", horizons)
     risks = pd.DataFrame({subject: own for (subject, _), own in answers.items()}, index=list(LAST_SURVEY)).T

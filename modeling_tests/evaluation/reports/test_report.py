@@ -104,4 +104,4 @@ def test_a_time_to_event_has_tables_of_its_own(tmp_path):
     assert "Died: concordance 0.789" in text and "Died within 5 years 0.654 0.600 to 0.700" in text
     assert "Mean over tasks" not in text and "Every figure" not in text
     print_results(console := Console(record=True, width=80), tmp_path)
-    assert "question forecast died within 5 years 0.654 (0.600–0.700)" in " ".join(console.export_text().split())
+    assert "time to event forecast died within 5 years 0.654 (0.600–0.700)" in " ".join(console.export_text().split())

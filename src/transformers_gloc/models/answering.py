@@ -1,5 +1,6 @@
 """What the pipeline asks of the model: an answer, directly or after a chain, and the effects that explain it."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
@@ -99,7 +100,10 @@ class Answerer:
             return rests[key]
 
         if explain:
-            measured = measure_effects([self.evidence_case(reply) for reply in replies], score, without=without)
+            cases, described = [self.evidence_case(reply) for reply in replies], defaultdict[int, dict](dict)
+            for case in cases:
+                case.described = described[id(case.events)]
+            measured = measure_effects(cases, score, without=without)
             for reply, found in zip(replies, measured, strict=True):
                 reply.effects = found
         return replies

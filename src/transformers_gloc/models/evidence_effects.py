@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress, islice
 from typing import Any
@@ -40,6 +40,7 @@ class EvidenceCase:
         usual: The probability of Yes where nothing is known of the patient, if there is one.
         snapshot: Where the events came from. The record is read again from it if a finding is the last trace of the
             latest stay, since the static facts may then move to the stay before.
+        described: The findings that have been worded. Forecasts about one record share it, as they word them alike.
     """
 
     processor: GlocEhrProcessor
@@ -50,6 +51,7 @@ class EvidenceCase:
     about: Collection[int] = ()
     usual: float | None = None
     snapshot: Snapshot | None = None
+    described: dict[str, Any] = field(default_factory=dict)
 
     def concept(self, finding: str) -> int:
         return int(self.positions.inputs["ehr_concept_ids"][self.findings[finding][0]])

@@ -22,8 +22,8 @@ LAST, FIRST, LEAST, GREATEST, MEAN, LATE_MEAN, COUNT = map(
 RANK_GAP, STATISTIC_SHARE = 0.3, 0.3
 #: A threshold lies within this many log-odds of the usual probability.
 THRESHOLD_LEEWAY = 0.5
-#: UCUM codes that people write otherwise. Its brackets, as in mm[Hg], are dropped too.
-UNITS_READ_AS = {"Cel": "°C", "[degF]": "°F", "1": ""}
+#: UCUM codes that people write otherwise. Brackets, as in mm[Hg], are dropped too, as are words for no unit.
+UNITS_READ_AS = {"Cel": "°C", "[degF]": "°F", "1": "", "fraction": "", "ratio": "", "pH": "", "[pH]": ""}
 SPANS = (("year", 24 * 365.25), ("month", 24 * 30.44), ("day", 24), ("hour", 1), ("minute", 1 / 60))
 
 
@@ -56,7 +56,8 @@ def explain(
     """
     case, effects = measured.case, measured.effects
     names = measured.cited() if cited is None else [name for name in effects if name in cited]
-    bullets = {name: _describe(measured, name, record) for name in names}
+    case.described.update({name: _describe(measured, name, record) for name in names if name not in case.described})
+    bullets = {name: case.described[name] for name in names}
     evidence = [
         {
             "text": bullet.text,
@@ -249,7 +250,11 @@ def _as_noun(name: str) -> str:
     """
     >>> _as_noun("Shock, unspecified"), _as_noun("Culture, positive"), _as_noun("Male")
     ('Shock', 'Culture (positive)', 'Male sex')
+    >>> _as_noun("Needs a walking aid, yes")
+    '"Needs a walking aid: yes"'
     """
+    if answer := re.fullmatch(r"(.+), (yes|no|true|false)", name, re.IGNORECASE):  # Its name is often no noun.
+        return f'"{answer[1]}: {answer[2]}"'
     name = re.sub(r", (unspecified|(site )?not specified)\b[^,]*", "", name)
     return f"{name} sex" if name.lower() in ("male", "female") else re.sub(r", (.+)", r" (\1)", name)
 

@@ -14,14 +14,17 @@ from .formatting import with_interval
 def print_table(console: Console, title: str, cells: dict[tuple[str, str], str]) -> None:
     """One row for each system and one column for each task, from `cells[system, task]`.
 
-    Forecasts are many, so they get a table of their own with one row each.
+    The horizons of a time to event are many, so they get a table of their own with one row each. Other forecasts, whose
+    task is a whole question, are left to the report.
     """
     by_system = {key: cell for key, cell in cells.items() if key[0] != FORECAST}
-    by_horizon = {(task, system): cell for (system, task), cell in cells.items() if system == FORECAST}
-    for heading, part in (("system", by_system), ("question", by_horizon)):
+    by_horizon = {
+        (task, system): cell for (system, task), cell in cells.items() if system == FORECAST and "?" not in task
+    }
+    for heading, part in (("system", by_system), ("time to event", by_horizon)):
         rows, columns = (list(dict.fromkeys(key[axis] for key in part)) for axis in (0, 1))
-        # A paired difference or a question has a long name, which may wrap.
-        first = Column(heading, overflow="fold", no_wrap=not any(" - " in row or "?" in row for row in rows))
+        # A paired difference has a long name, which may wrap.
+        first = Column(heading, overflow="fold", no_wrap=not any(" - " in row for row in rows))
         table = Table(first, *columns, title=title, title_justify="left", box=None, min_width=len(title))
         for row in rows:
             table.add_row(Text(row), *(part.get((row, column), "") for column in columns))
