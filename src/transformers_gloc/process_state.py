@@ -1,6 +1,8 @@
 """What belongs to the whole process. A library call puts it back as it was; only a command changes it for good."""
 
+import atexit
 import ctypes
+import gc
 import os
 import platform
 import random
@@ -63,6 +65,9 @@ def as_command() -> Iterator[None]:
     """For `gloc` and the training scripts: bad input ends with a message, and SIGTERM with the usual cleaning up."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # torch and transformers make a million objects. Searching them for garbage would be a third of a command's start.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     # A signal that the caller has chosen to ignore, as `nohup` does, stays ignored.
     numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
     numbers = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import duckdb
 import numpy as np
 import pyarrow as pa
-import pyarrow.dataset
 import torch
 from safetensors import SafetensorError
 from torch import nn
@@ -18,6 +17,7 @@ from transformers import AutoModel, PreTrainedModel
 from ..data import PreparedDataset
 from ..data.aggregates import MIN_PATIENTS, patient_numbers
 from ..data.etl.units import mislabelled_tests
+from ..data.io.database import parquet
 from ..data.names import storable_names
 from ..data.provenance import origins_of, strictest
 from ..errors import InputError
@@ -195,15 +195,16 @@ def forget_rare_aliases(vocabulary: EhrVocabulary, dataset: PreparedDataset) -> 
 
 def _codes(dataset: PreparedDataset) -> list[SourceCode]:
     with duckdb.connect(config={"temp_directory": ""}) as db:
-        db.register("events", pyarrow.dataset.dataset(dataset.event_files))
         db.register("codes", dataset.codes())
         db.register("splits", dataset.splits())
         db.register("patients", dataset.patients())
-        query = """
-            WITH counted AS MATERIALIZED (
-                SELECT subject_id, code, trim(coalesce(unit, '')) AS unit, count(*) AS events,
-                       count(numeric_value) AS numbers
-                FROM events WHERE split_part(code, '//', 1) NOT IN (?, ?) GROUP BY ALL
+        query = f"""
+            WITH written AS (
+                SELECT subject_id, code, unit, count(*) AS events, count(numeric_value) AS numbers
+                FROM {parquet(*dataset.event_files)} GROUP BY ALL
+            ), counted AS MATERIALIZED (
+                SELECT * REPLACE (trim(coalesce(unit, '')) AS unit) FROM written
+                WHERE split_part(code, '//', 1) NOT IN (?, ?)
             ), units AS (
                 SELECT code, map(list(unit), list(numbers)) AS numbers, map(list(unit), list(n)) AS unit_patients
                 FROM (SELECT code, unit, sum(numbers) AS numbers, count(DISTINCT patient_id) FILTER (split = 'train') n

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from ..data import PreparedDataset
-from ..models import EhrQuestionAnsweringPipeline, RecordError
+from ..models import EhrQuestionAnsweringPipeline
 from ..models.answering import Query
-from ..models.ehr_events import Timeline
+from ..models.ehr_events import Snapshot
 from ..models.ehr_tasks import TaskSpec
 from ..progress import progress
 from .workers import count_workers, map_in_workers
@@ -99,23 +99,22 @@ def _batches(dataset: PreparedDataset, points: pa.Table, size: int) -> Iterator[
     return iter(lambda: list(islice(stream, size)), [])
 
 
-def with_timelines(ask: EhrQuestionAnsweringPipeline, batch: list[Asked]) -> Iterator[tuple[Asked, Timeline]]:
-    """Each case with its record's timeline, which is made once for all of a patient's cases in the batch."""
+def take_snapshots(ask: EhrQuestionAnsweringPipeline, batch: list[Asked]) -> list[Snapshot]:
+    """Each case's snapshot. A record is read once for all of its patient's cases in the batch."""
+    snapshots = []
     for _, group in groupby(batch, lambda asked: asked.point.subject_id):
         timeline = ask.processor.timeline((cases := list(group))[0].record)
-        yield from ((asked, timeline) for asked in cases)
+        snapshots += [timeline.at(asked.point.prediction_time) for asked in cases]
+    return snapshots
 
 
 def preprocess(
     ask: EhrQuestionAnsweringPipeline, batch: list[Asked], explain: bool = True, **question: Any
 ) -> list[Asked]:
     """`batch`, with each case's `query` filled in. Without `explain`, a forecast's can only be answered directly."""
-    task = find_question(ask, question)
-    for asked, timeline in with_timelines(ask, batch):
-        try:
-            asked.query = ask.query(task, timeline.at(asked.point.prediction_time), explain)
-        except RecordError:
-            asked.query = None
+    queries = ask.queries(find_question(ask, question), take_snapshots(ask, batch), explain)
+    for asked, query in zip(batch, queries, strict=True):
+        asked.query = query
     return batch
 
 

@@ -3,6 +3,7 @@
 import csv
 import json
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..errors import InputError
 from ..folders import writing
 
 CASE_FIELDS = [("subject_id", pa.int64()), ("source_id", pa.string()), ("prediction_time", pa.timestamp("us"))]
+BATCHES_A_ROW_GROUP = 64
 
 
 def check_case_file(out: Path, columns: Sequence[str], kind: str) -> None:
@@ -37,8 +39,8 @@ def write_case_file(out: Path, schema: pa.Schema, tables: Iterator[pa.Table]) ->
 
 def _write_parquet(path: Path, schema: pa.Schema, tables: Iterator[pa.Table]) -> None:
     with pq.ParquetWriter(path, schema) as writer:
-        for table in tables:
-            writer.write_table(table)
+        while batches := list(islice(tables, BATCHES_A_ROW_GROUP)):
+            writer.write_table(pa.concat_tables(batches))
 
 
 def _write_jsonl(path: Path, _: pa.Schema, tables: Iterator[pa.Table]) -> None:

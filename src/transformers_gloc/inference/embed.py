@@ -10,7 +10,7 @@ import pyarrow as pa
 from ..data import PreparedDataset
 from ..errors import InputError
 from ..models import EhrQuestionAnsweringPipeline
-from .batching import Asked, with_timelines
+from .batching import Asked, take_snapshots
 from .case_files import CASE_FIELDS, check_case_file
 from .predict import points_to_ask, write_cases
 
@@ -38,14 +38,11 @@ def write_embeddings(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset
     columns = [(name, pa.float32()) for name in names] if is_flat else [("embedding", pa.list_(pa.float32()))]
 
     def embed(batch: list[Asked]) -> list[list[dict[str, Any]]]:
-        cases = {
-            index: {"record": timeline, "prediction_time": asked.point.prediction_time}
-            for index, (asked, timeline) in enumerate(with_timelines(ask, batch))
-            if len(timeline.at(asked.point.prediction_time).events)
-        }
+        known = {index: snapshot for index, snapshot in enumerate(take_snapshots(ask, batch)) if len(snapshot.events)}
+        vectors = ask.answerer.embed(list(known.values())).tolist() if known else []
         rows = {
             index: dict(zip(names, vector, strict=True)) if is_flat else {"embedding": vector}
-            for index, vector in zip(cases, ask.embed(list(cases.values())).tolist(), strict=True)
+            for index, vector in zip(known, vectors, strict=True)
         }
         return [[rows.get(index, {})] for index in range(len(batch))]
 

@@ -13,7 +13,7 @@ from ..data import PreparedDataset, Task
 from ..distributed import is_launched, is_main, processes, shared_map
 from ..errors import InputError
 from ..models import EhrQuestionAnsweringPipeline
-from .batching import Asked, Question, batch_size, find_question, map_batches, preprocess, read_in_batches
+from .batching import Asked, Question, batch_size, find_question, map_batches, read_in_batches, take_snapshots
 from .case_files import CASE_FIELDS, check_case_file, write_case_file
 
 EVENT = pa.struct(
@@ -79,15 +79,16 @@ def write_answers(
 ) -> int:
     """Write one row for each of `points` and `questions`, and return how many of them have no answer."""
     schema = pa.schema([*CASE_FIELDS, *ANSWER_FIELDS, *EXPLANATION_FIELDS * explain, ("question", pa.string())])
-    worded = [find_question(ask, question).question for question in questions]
+    tasks = [find_question(ask, question) for question in questions]
 
     def answer(batch: list[Asked]) -> list[list[dict[str, Any]]]:
         rows: list[list[dict[str, Any]]] = [[] for _ in batch]
-        for question, words in zip(questions, worded, strict=True):
-            queries = [asked.query for asked in preprocess(ask, batch, explain, **question) if asked.query]
-            results = map(ask.postprocess, ask.forward(queries, explain=explain) if queries else [])
-            for own, asked in zip(rows, batch, strict=True):
-                own.append({"question": words} | (_row(next(results), asked.record) if asked.query else {}))
+        snapshots = take_snapshots(ask, batch)
+        by_task = [ask.queries(task, snapshots, explain) for task in tasks]
+        results = map(ask.postprocess, ask.forward([q for queries in by_task for q in queries if q], explain=explain))
+        for task, queries in zip(tasks, by_task, strict=True):
+            for own, asked, query in zip(rows, batch, queries, strict=True):
+                own.append(_row(next(results), asked.record) if query else {"question": task.question})
         return rows
 
     return write_cases(ask, dataset, points, out, schema, answer, "Answering")

@@ -1,8 +1,8 @@
 """What the pipeline asks of the model: an answer, directly or after a chain, and the effects that explain it."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, cast
 
 import torch
@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from .answer_scoring import direct_log_odds
 from .ehr_events import Events, Snapshot
-from .ehr_positions import Positions, pad_positions
+from .ehr_positions import Positions
 from .ehr_records import RecordError
 from .ehr_tasks import TaskSpec
 from .evidence_effects import ROWS_A_PASS, Effects, EvidenceCase, measure_effects, measure_shortlist
@@ -20,7 +20,7 @@ from .forecasting import forecast_context, forecast_log_odds, is_in_hospital
 from .grounded_decoding import Chain, write_chains
 from .modeling_ehr_encoder import mean_state
 from .processing_gloc_ehr import GlocEhrProcessor
-from .record_sharing import encode_once
+from .record_sharing import encode_by_length, encode_once
 
 #: A pass that keeps its activations for a gradient has at most this many numbers in the backbone's hidden states.
 STATES_A_PASS = 1 << 24
@@ -33,8 +33,11 @@ class Query:
     task: TaskSpec
     prompt: list[int]
     positions: Positions
-    findings: dict[str, list[int]]
     snapshot: Snapshot
+
+    @cached_property
+    def findings(self) -> dict[str, list[int]]:
+        return self.positions.findings(self.snapshot.timeline.reading.vocabulary)
 
 
 @dataclass
@@ -100,9 +103,12 @@ class Answerer:
             return rests[key]
 
         if explain:
-            cases, described = [self.evidence_case(reply) for reply in replies], defaultdict[int, dict](dict)
-            for case in cases:
-                case.described = described[id(case.events)]
+            cases, first_of = [], dict[int, EvidenceCase]()
+            for reply in replies:
+                if first := first_of.get(id(reply.query.snapshot)):
+                    reply.query.findings = first.findings
+                cases.append(case := self.evidence_case(reply))
+                case.described = first_of.setdefault(id(case.snapshot), case).described
             measured = measure_effects(cases, score, without=without)
             for reply, found in zip(replies, measured, strict=True):
                 reply.effects = found
@@ -178,10 +184,7 @@ class Answerer:
         """Measure the effect of each cited finding by writing the chain again without it."""
 
         def score(cases: list[int], records: list[Positions]) -> list[float]:
-            queries = [
-                replace(replies[case].query, positions=rest, findings=rest.findings(self.processor.vocabulary))
-                for case, rest in zip(cases, records, strict=True)
-            ]
+            queries = [replace(replies[case].query, positions=rest) for case, rest in zip(cases, records, strict=True)]
             batches = (queries[start : start + len(replies)] for start in range(0, len(queries), len(replies)))
             return [_calibrated(reply) for batch in batches for reply in self.after_chain(batch, **decoding)]
 
@@ -193,8 +196,8 @@ class Answerer:
     @torch.no_grad()
     def embed(self, snapshots: Sequence[Snapshot]) -> torch.Tensor:
         """`(records, width)`: the mean of the encoder's states, and then the forecaster's summary if there is one."""
-        inputs = pad_positions([self.processor.positions(each.events) for each in snapshots], self.model.device)
-        parts = [mean_state(self.model.base_model.ehr_encoder(**inputs), inputs["ehr_attention_mask"])]
+        states, inputs = encode_by_length(self.model, [self.processor.positions(each.events) for each in snapshots])
+        parts = [mean_state(states, inputs["ehr_attention_mask"])]
         if self.processor.forecasts:
             parts.append(forecast_context(self.model.base_model.forecaster, self.processor.forecasts, snapshots))
         return torch.cat(parts, dim=1).float().cpu()

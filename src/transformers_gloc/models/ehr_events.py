@@ -87,30 +87,35 @@ class Snapshot:
         return np.flatnonzero(timeline.is_input_row & ~(time > self.time) & ~is_earlier)
 
     @property
+    def _has_faults(self) -> bool:
+        """False if every row so far was read whole, which spares looking at them."""
+        return self.timeline.first_fault <= self.time.view(np.int64)
+
+    @property
     def num_unknown(self) -> int:
         """How many events have an unknown code."""
-        return int(np.count_nonzero(self.timeline.reading.fault[self.rows] == Fault.CODE))
+        return int(np.count_nonzero(self.timeline.reading.fault[self.rows] == Fault.CODE)) if self._has_faults else 0
 
     @property
     def unread(self) -> list[dict[str, Any]]:
         """The `code`, `unit`, `reason` and `count` of the events that the model could not use, or use whole."""
-        return self.timeline.reading.unread(self.rows)
+        return self.timeline.reading.unread(self.rows) if self._has_faults else []
 
     @cached_property
     def unknown_share(self) -> float:
         """The share of unknown codes among the distinct ones."""
-        return self.timeline.reading.unknown_share(self.rows)
+        return self.timeline.reading.unknown_share(self.rows) if self._has_faults else 0
 
     @cached_property
     def missed_tests(self) -> set[str]:
         """The known codes of the tests whose results the model may have missed."""
-        return self.timeline.reading.missed_tests(self.rows)
+        return self.timeline.reading.missed_tests(self.rows) if self._has_faults else set()
 
     @cached_property
     def is_implausible(self) -> bool:
         """Whether the age, or a value of the latest stay, is unlike any in training."""
         events = self.events
-        low, high = self.timeline.reading.vocabulary.plausible_ranges[events.concept].T
+        low, high = self.timeline.reading.vocabulary.plausible_ranges.take(events.concept, 0).T
         return self.has_masked_age or bool((((events.value < low) | (events.value > high)) & (events.stay == 0)).any())
 
 
@@ -121,6 +126,7 @@ class Timeline:
         time, concept, value, row: `(events,)`, the input events of known codes, sorted by concept and time. `time` is
             NaT for a static fact and for the age, and `value` is NaN for the age and for a concept without levels.
         admissions, discharges, deaths: Their times, sorted.
+        first_fault: The earliest time, in microseconds, of an input row that could not be read whole.
         reading: Every row of the record, with its concept and what could not be read of it.
 
     Example:
@@ -144,15 +150,16 @@ class Timeline:
 
     def __init__(self, reading: Reading, current_stay_only: bool):
         self.reading, self.current_stay_only = reading, current_stay_only
-        record, vocabulary, milestone = reading.converted, reading.vocabulary, reading.milestone
+        record, vocabulary, milestone = reading.converted, reading.vocabulary, reading.is_milestone
         time, is_dated = record.time.view(np.int64), ~np.isnat(record.time)
-        is_birth = (milestone == BIRTH) & is_dated
+        is_birth = milestone[BIRTH] & is_dated
         is_timed = self.is_timed_row = is_dated & ~is_birth
         # How a stay ended makes labels. It parts the stays, and is never an input.
-        is_input = self.is_input_row = (milestone != DEATH) & (milestone != DISCHARGE)
+        is_input = self.is_input_row = ~milestone[DEATH] & ~milestone[DISCHARGE]
         is_input &= ~(_ends_before_start(record) & (vocabulary.type_ids[reading.concept] == EVENT_TYPES.index("drug")))
+        self.first_fault = int(time[is_input & (reading.fault != Fault.NONE)].min(initial=LATEST))
         self.admissions, self.discharges, self.deaths = (
-            np.sort(record.time[is_timed & (milestone == kind)]) for kind in (ADMISSION, DISCHARGE, DEATH)
+            np.sort(record.time[is_timed & milestone[kind]]) for kind in (ADMISSION, DISCHARGE, DEATH)
         )
         self._admissions, self._discharges = self.admissions.view(np.int64), self.discharges.view(np.int64)
         self._birth, self._first = int(time[is_birth].min(initial=LATEST)), int(time[is_timed].min(initial=LATEST))
@@ -160,13 +167,16 @@ class Timeline:
 
         is_numeric = vocabulary.is_numeric[reading.concept]
         value = np.where(is_numeric & ~is_birth, record.numeric_value, np.float32("nan"))
-        ranges = np.stack([record.range_low, record.range_high], axis=1)
-        ranges = np.where(np.isnan(ranges).all(axis=1, keepdims=True), vocabulary.ranges[reading.concept], ranges)
+        is_usual, usual = (
+            np.isnan(record.range_low) & np.isnan(record.range_high),
+            vocabulary.ranges.take(reading.concept, 0),
+        )
+        low, high = np.where(is_usual, usual.T, (record.range_low, record.range_high))
         # For a drug, this is the side that it has once it began more than `LONG_COURSE` ago.
         length = (record.end - record.time).view(np.int64)
         course = np.where(length < -DAY, UNKNOWN_LENGTH, length > LONG_COURSE)  # NaT too is negative.
-        course *= vocabulary.scales[reading.concept] == "course"
-        side = np.where(is_numeric, (value > ranges[:, 1]).astype(np.int8) - (value < ranges[:, 0]), course)
+        course *= vocabulary.has_course[reading.concept]
+        side = np.where(is_numeric, (value > high).astype(np.int8) - (value < low), course)
 
         row = np.lexsort((side, value, np.where(is_timed, time, LATEST), reading.concept))
         row = self.row = row[(is_input & (reading.concept != PAD_ID))[row]].astype(np.int32)
@@ -249,11 +259,13 @@ def take_snapshot(
 
 def _ends_before_start(record: Record) -> np.ndarray:
     """Such a drug is an order that was cancelled. An end of over a year earlier is only a placeholder."""
+    if not (has_end := ~np.isnat(record.end)).any():
+        return has_end
     start, end = record.time.view(np.int64), record.end.view(np.int64)
     # A start at the day's last second and an end at midnight stand for dates, so each may be any time of its day.
     start = np.where(start % DAY == DAY - 1_000_000, start - start % DAY, start)
     end = np.where(end % DAY == 0, end + DAY - 1, end)
-    return ~np.isnat(record.end) & ~np.isnat(record.time) & (end < start) & (end > start - 365 * DAY)
+    return has_end & ~np.isnat(record.time) & (end < start) & (end > start - 365 * DAY)
 
 
 def _prediction_time(record: Record, given: Any) -> np.datetime64:

@@ -1,13 +1,15 @@
 """A record's rows as a vocabulary's concepts, with an account of what could not be read."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import numpy as np
 
 from .ehr_records import Record
-from .ehr_spelling import BIRTH, milestone_of, sex_of
+from .ehr_spelling import ADMISSION, BIRTH, DEATH, DISCHARGE, milestone_of, sex_of
 from .ehr_vocabulary import FIRST_CONCEPT_ID, EhrVocabulary, Fault
 
 REASONS = {Fault.CODE: "unknown code", Fault.UNIT: "unknown unit", Fault.VALUE: "unknown value"}
@@ -26,7 +28,7 @@ class Reading:
         converted: `record` in the vocabulary's units. The model reads this, and evidence shows `record`.
         concept: `(rows,)`, the most specific concept, or `PAD_ID` for an unknown code.
         fault: `(rows,)`, the `Fault` of each row.
-        milestone: `(rows,)`, `BIRTH`, `DEATH`, `ADMISSION`, `DISCHARGE` or None.
+        is_milestone: `(rows,)` for each of `BIRTH`, `DEATH`, `ADMISSION` and `DISCHARGE`.
     """
 
     record: Record
@@ -34,7 +36,7 @@ class Reading:
     vocabulary: EhrVocabulary
     concept: np.ndarray
     fault: np.ndarray
-    milestone: np.ndarray
+    is_milestone: dict[str, np.ndarray]
 
     @classmethod
     def of(cls, given: Record, vocabulary: EhrVocabulary) -> "Reading":
@@ -42,18 +44,16 @@ class Reading:
         pairs = set(zip(given.code, given.unit, strict=True)) if vocabulary.conversions else ()
         conversions = {pair: (c.unit, c.scale, c.offset) for pair in pairs if (c := vocabulary.conversion(*pair))}
         record = given.converted(conversions) if conversions else given
-        milestones = {code: milestone_of(code) for code in set(record.code)}
-        milestone = np.array([milestones[code] for code in record.code], dtype=object)
+        codes, code_of = _distinct(record.code)
+        milestones = np.array([milestone_of(code) for code in codes], dtype=object)
+        is_milestone = {kind: (milestones == kind)[code_of] for kind in (BIRTH, DEATH, ADMISSION, DISCHARGE)}
         # Only a code with a few listed values needs the number itself. A birth's number is the age, which comes later.
-        is_listed = {code: vocabulary.read_as(code) in vocabulary.few_valued_codes for code in milestones}
-        numbers = np.where((milestone == BIRTH) & ~np.isnat(record.time), 0, record.numeric_value).tolist()
-        events = [
-            (code, unit, text, None if number != number else number if is_listed[code] else 0)
-            for code, unit, text, number in zip(record.code, record.unit, record.text_value, numbers, strict=True)
-        ]
-        found = {event: _find(vocabulary, *event) for event in set(events)}
-        concept, fault = np.array([found[event] for event in events], dtype=np.int32).T
-        return cls(given, record, vocabulary, concept, fault, milestone)
+        is_listed = np.array([vocabulary.read_as(code) in vocabulary.few_valued_codes for code in codes])[code_of]
+        numbers = np.where(is_milestone[BIRTH] & ~np.isnat(record.time), 0, record.numeric_value)
+        keys = np.where(np.isnan(numbers), None, np.where(is_listed, numbers, 0)).tolist()  # type: ignore[call-overload]
+        events, event_of = _distinct(zip(record.code, record.unit, record.text_value, keys, strict=True))
+        found = np.array([number for event in events for number in _find(vocabulary, *event)], dtype=np.int32)
+        return cls(given, record, vocabulary, found[::2][event_of], found[1::2][event_of], is_milestone)
 
     def unread(self, rows: np.ndarray) -> list[dict[str, Any]]:
         """The `code`, `unit`, `reason` and `count` of what could not be used, the most frequent first."""
@@ -63,8 +63,8 @@ class Reading:
             if self.fault[row] != Fault.NO_VALUE or self._needs_value(self.concept[row])
         )
         return [
-            {"code": code, "unit": unit or None, "reason": reason, "count": count}
-            for (code, unit, reason), count in sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+            {"code": code, "unit": unit or None, "reason": reason, "count": times}
+            for (code, unit, reason), times in sorted(counts.items(), key=lambda item: (-item[1], item[0]))
         ]
 
     def unknown_share(self, rows: np.ndarray) -> float:
@@ -104,6 +104,13 @@ class Reading:
         usual = USUALLY_BARE * vocabulary.code_frequencies[concept.code]
         is_relied_on = vocabulary.has_numbers(concept.code) or concept.code in vocabulary.routine_tests
         return is_relied_on and concept.type != "drug" and vocabulary.frequencies[bare] <= usual
+
+
+def _distinct(items: Iterable[Any]) -> tuple[list[Any], np.ndarray]:
+    """The distinct items, and each item's index among them."""
+    indices: dict[Any, int] = defaultdict(count().__next__)
+    index_of = np.fromiter(map(indices.__getitem__, items), np.intp)
+    return list(indices), index_of
 
 
 def _find(vocabulary: EhrVocabulary, code: str, unit: str, text: str, number: float | None) -> tuple[int, Fault]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, time
+from itertools import count, repeat
 from typing import Any
 
 import numpy as np
@@ -67,20 +68,27 @@ class Record:
             if name in columns and len(_patients(np.asarray(columns[name]))) > 1:
                 raise RecordError(f"The record holds more than one `{name}`. Pass one patient's rows.")
 
-        def column(name: str) -> np.ndarray:
-            return np.asarray(columns[name]) if name in columns else np.full(size, None)
+        # Most records lack most columns, or have nothing in them.
+        filled = {name: np.asarray(cells) for name, cells in columns.items() if name != "time" and not _is_empty(cells)}
+        no_numbers = np.full(size, np.nan, np.float32)
+
+        def texts_of(name: str, no_value: frozenset[str] = NO_VALUE) -> list[str]:
+            return _as_texts(filled[name], no_value) if name in filled else [""] * size
+
+        def limits_of(name: str) -> np.ndarray:
+            return _as_results(filled[name])[0] if name in filled else no_numbers
 
         times, zones = as_times(columns["time"], "time")
-        numbers, texts = _as_results(column("numeric_value"), _as_texts(column("text_value"), NO_VALUE))
+        numbers, texts = _as_results(filled.get("numeric_value", no_numbers), texts_of("text_value"))
         return cls(
             time=times,
-            code=_as_texts(column("code")),
+            code=texts_of("code", frozenset()),
             numeric_value=numbers,
             text_value=texts,
-            unit=_as_texts(column("unit"), NO_VALUE),
-            range_low=_as_results(column("range_low"))[0],
-            range_high=_as_results(column("range_high"))[0],
-            end=as_times(column("end"), "end")[0],
+            unit=texts_of("unit"),
+            range_low=limits_of("range_low"),
+            range_high=limits_of("range_high"),
+            end=as_times(filled["end"], "end")[0] if "end" in filled else np.full(size, "NaT", TIME),
             zones=zones,
         )
 
@@ -115,17 +123,27 @@ def _columns_of_table(table: Any, names: Any) -> dict[str, Any]:
 
 def _columns_of_dicts(rows: Any) -> dict[str, Any]:
     """As `_columns_of_table`, but each event may spell its keys in its own way."""
-    if not all(isinstance(row, Mapping) for row in rows):
+    if not all(issubclass(kind, Mapping) for kind in set(map(type, rows))):
         raise RecordError("Each event of a record is a dict with a `time` and a `code`.")
-    layouts = [tuple(row) for row in rows]
+    layouts = list(map(tuple, rows))
     keys = {layout: _columns_of_table({key: key for key in layout}, layout) for layout in set(layouts)}
-    if timeless := [index for index, layout in enumerate(layouts) if "time" not in keys[layout]]:
-        raise RecordError(f"Event {timeless[0]} has no `time`. A static fact has the time None.")
-    pairs = [(row, keys[layout]) for row, layout in zip(rows, layouts, strict=True)]
-    return {
-        name: np.fromiter((row[own[name]] if name in own else None for row, own in pairs), object, len(pairs))
-        for name in {name for own in keys.values() for name in own}
-    }
+    if timeless := [layouts.index(layout) for layout, own in keys.items() if "time" not in own]:
+        raise RecordError(f"Event {min(timeless)} has no `time`. A static fact has the time None.")
+    columns = {}
+    for name in {name for own in keys.values() for name in own}:
+        key, *others = {own[name] for own in keys.values() if name in own}
+        if others:
+            spelled = zip(rows, map(keys.__getitem__, layouts), strict=True)
+            cells = [row[own[name]] if name in own else None for row, own in spelled]
+        else:
+            cells = [row.get(key) for row in rows]
+        columns[name] = np.fromiter(cells, object, len(cells))
+    return columns
+
+
+def _is_empty(cells: Any) -> bool:
+    """Whether this is an Arrow column of nulls."""
+    return getattr(cells, "null_count", None) == len(cells)
 
 
 def _patients(ids: np.ndarray) -> set[str]:
@@ -152,7 +170,8 @@ def as_times(column: Any, name: str, clock: time = END_OF_DAY) -> tuple[np.ndarr
             with suppress(OverflowError):  # The years 1 and 9999, which stand for an open end, have no room to move.
                 moment = moment.astimezone(UTC)
             moments[value] = moment.replace(tzinfo=None)
-    return np.array([moments.get(value) for value in given], dtype=TIME), zones
+    index_of = dict(zip(moments, count(1)))
+    return np.array([None, *moments.values()], dtype=TIME)[list(map(index_of.get, given, repeat(0)))], zones
 
 
 def _as_moment(value: Any, name: str) -> date:
@@ -169,12 +188,14 @@ def _as_results(cells: np.ndarray, texts: list[str] | None = None) -> tuple[np.n
     """Numbers and texts, from a column that should hold numbers and one of text. Either may hold the other kind."""
     if cells.dtype.kind in "OU":
         given = cells.tolist()
-        if any(isinstance(cell, str) for cell in given):
+        kinds = set(map(type, given))
+        if any(issubclass(kind, str) for kind in kinds):
             words = _as_texts(np.array([c if isinstance(c, str) else None for c in given]), NO_VALUE)
             texts = [text or word for text, word in zip(texts or words, words, strict=True)]
             plain = {word: found[0] for word in set(words) if (found := parse_result(word))}
             given = [plain.get(w) if isinstance(c, str) else c for c, w in zip(given, words, strict=True)]
-        cells = np.fromiter((np.nan if _is_missing(cell) else cell for cell in given), object, len(given))
+        if not kinds <= {float, int, type(None)}:  # numpy reads None as NaN, but not pandas' NA.
+            cells = np.fromiter((np.nan if _is_missing(cell) else cell for cell in given), object, len(given))
     with np.errstate(over="ignore"):
         try:
             numbers = cells.astype(np.float32)
@@ -191,9 +212,9 @@ def _as_results(cells: np.ndarray, texts: list[str] | None = None) -> tuple[np.n
 
 def _as_texts(values: np.ndarray, no_value: frozenset[str] = frozenset()) -> list[str]:
     given = values.tolist()
-    texts = {value: str(value).strip() for value in set(given) if not _is_missing(value)}
-    texts = {value: text for value, text in texts.items() if text not in no_value}
-    return [texts.get(value, "") for value in given]
+    texts = {value: "" if _is_missing(value) else str(value).strip() for value in set(given)}
+    texts.update(dict.fromkeys([value for value, text in texts.items() if text in no_value], ""))
+    return list(map(texts.__getitem__, given))
 
 
 def _is_missing(value: Any) -> bool:

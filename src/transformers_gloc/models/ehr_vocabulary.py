@@ -135,7 +135,7 @@ class EhrVocabulary:
         self.concept_of = np.concatenate([np.arange(len(rows)), np.repeat(np.arange(len(rows)), counts)])
         self.type_ids = np.array([EVENT_TYPES.index(concept.type) for concept in rows])
         self.scales = np.array([concept.scale for concept in rows])
-        self.is_numeric = np.isin(self.scales, ("range", "cohort"))
+        self.is_numeric, self.has_course = np.isin(self.scales, ("range", "cohort")), self.scales == "course"
         self.ranges = np.array([(concept.range_low, concept.range_high) for concept in rows], dtype=np.float32)
         # That a stay began is metadata, and no finding.
         self.is_citable = (self.type_ids != EVENT_TYPES.index("visit"))[self.concept_of]

@@ -1,7 +1,8 @@
 """The `ehr-question-answering` pipeline."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -99,8 +100,8 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
             elif str(case.get("prediction_time")) != str(before.get("prediction_time")):
                 query = self.preprocess(first | {"record": query.snapshot.timeline})
             else:
-                query = self._asking(self._find_task(first), query.snapshot, query.positions, query.findings)
-            before, record = case, (query.snapshot, query.positions, query.findings)
+                query = self._asking(self._find_task(first), query.snapshot, query.positions)
+            before, record = case, (query.snapshot, query.positions)
             yield [query, *(self._asking(self._find_task(other), *record) for other in others)] if has_list else query
 
     def embed(self, cases: Any = None, *, batch_size: int = BATCH_SIZE, **shared: Any) -> np.ndarray:
@@ -139,27 +140,31 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
     def preprocess(self, case: Any, **shared: Any) -> Query:
         case = _whole_case(case, shared)
         snapshot = self.processor.cut(case["record"], case.get("prediction_time"))
-        return self.query(self._find_task(case), snapshot)
+        return self._asking(self._find_task(case), snapshot, self.processor.positions(snapshot.events))
 
-    def query(self, task: TaskSpec, snapshot: Snapshot, explain: bool = True) -> Query:
-        """`preprocess`, for a question that has been looked up already. It is for scoring many cases."""
-        if task.forecast and not explain and len(snapshot.events):  # The forecaster reads the events themselves.
-            return self._asking(task, snapshot, NO_POSITIONS, {})
-        positions = self.processor.positions(snapshot.events)
-        return self._asking(task, snapshot, positions, positions.findings(self.processor.vocabulary))
+    def queries(self, task: TaskSpec, snapshots: Sequence[Snapshot], explain: bool = True) -> list[Query | None]:
+        """`preprocess` for one question and many cases at once, with None for a case that it would refuse."""
+        queries: list[Query | None] = [None] * len(snapshots)
+        known = {index: snapshot.events for index, snapshot in enumerate(snapshots) if len(snapshot.events)}
+        if task.forecast and not explain:  # The forecaster reads the events themselves.
+            positions = [NO_POSITIONS] * len(known)
+        else:
+            positions = list(map(self.processor.positions, known.values()))
+        for index, own in zip(known, positions, strict=True):
+            with suppress(RecordError):
+                queries[index] = self._asking(task, snapshots[index], own)
+        return queries
 
     def _find_task(self, case: dict[str, Any]) -> TaskSpec:
         return self.processor.find_task(*map(case.get, QUESTION_FIELDS))
 
-    def _asking(
-        self, task: TaskSpec, snapshot: Snapshot, positions: Positions, findings: dict[str, list[int]]
-    ) -> Query:
+    def _asking(self, task: TaskSpec, snapshot: Snapshot, positions: Positions) -> Query:
         task = task.at(snapshot)
         if task.forecast and self.processor.forecasts:
             is_in_hospital(self.processor.forecasts, task, snapshot)
-            return Query(task, [], positions, findings, snapshot)
+            return Query(task, [], positions, snapshot)
         positions = positions.asking_about(task.test, task.direction, self.processor.vocabulary)
-        return Query(task, self.processor.format.prompt(task.question), positions, findings, snapshot)
+        return Query(task, self.processor.format.prompt(task.question), positions, snapshot)
 
     def postprocess(self, reply: Reply) -> dict[str, Any]:
         query, task = reply.query, reply.query.task

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from transformers import DynamicCache, PreTrainedModel
@@ -14,23 +15,31 @@ from .response_format import ResponseFormat
 POSITIONS_A_PASS, PADDING_A_PASS = 16384, 1024
 
 
-def encode_once(model: PreTrainedModel, batch: Sequence[Positions]) -> EhrMemory:
-    """The memory of each row. Rows whose positions have the same `inputs` are one record."""
-    records = sorted({id(row.inputs): replace(row, direction=0) for row in batch}.values(), key=len, reverse=True)
-    number_of = {id(record.inputs): number for number, record in enumerate(records)}
-    inputs, start = pad_positions(records, model.device), 0
+def encode_by_length(model: PreTrainedModel, records: Sequence[Positions]) -> tuple[torch.Tensor, dict[str, Any]]:
+    """The encoder's `(records, positions, ehr_hidden_size)` states, and the padded `ehr_*` tensors that it read."""
+    inputs, lengths, start = pad_positions(list(records), model.device), list(map(len, records)), 0
+    order = sorted(range(len(records)), key=lengths.__getitem__, reverse=True)
     states = torch.zeros(*inputs["ehr_input_ids"].shape, model.config.ehr_hidden_size, device=model.device)
     while start < len(records):
-        stop, width, padding = start + 1, len(records[start]), 0
+        stop, width, padding = start + 1, lengths[order[start]], 0
         while stop < len(records) and (stop + 1 - start) * width <= POSITIONS_A_PASS:
-            if (padding := padding + width - len(records[stop])) > PADDING_A_PASS:
+            if (padding := padding + width - lengths[order[stop]]) > PADDING_A_PASS:
                 break
             stop += 1
-        part = {name: tensor[start:stop, :width] for name, tensor in inputs.items()}
-        states[start:stop, :width], start = model.base_model.ehr_encoder(**part), stop
-    record_ids = torch.tensor([number_of[id(row.inputs)] for row in batch], device=model.device)
-    inputs |= asked_inputs(batch, model.device)
-    return model.base_model.encode_records(ehr_record_ids=record_ids, ehr_states=states.to(model.dtype), **inputs)
+        rows, start = torch.tensor(order[start:stop], device=model.device), stop
+        part = {name: tensor[rows, :width] for name, tensor in inputs.items()}
+        states[rows, :width] = model.base_model.ehr_encoder(**part).to(states.dtype)
+    return states.to(model.dtype), inputs
+
+
+def encode_once(model: PreTrainedModel, batch: Sequence[Positions]) -> EhrMemory:
+    """The memory of each row. Rows whose positions have the same `inputs` are one record."""
+    records = {id(row.inputs): replace(row, direction=0) if row.direction else row for row in batch}
+    states, inputs = encode_by_length(model, list(records.values()))
+    if len(records) < len(batch):
+        number_of = {key: number for number, key in enumerate(records)}
+        inputs["ehr_record_ids"] = torch.tensor([number_of[id(row.inputs)] for row in batch], device=model.device)
+    return model.base_model.encode_records(ehr_states=states, **inputs, **asked_inputs(batch, model.device))
 
 
 @dataclass
