@@ -12,7 +12,7 @@ from .data import PreparedDataset
 from .errors import InputError
 from .folders import scratch_folder
 from .process_state import isolated
-from .training.recipe import load_recipe, merge, recipe_of_run
+from .training.recipe import RECIPE_FILE, fold_folders, load_recipe, merge, read_settings, recipe_of_run, run_flags
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,6 +43,12 @@ class Run:
     def dataset(self) -> PreparedDataset:
         """The prepared records, with their labels, splits and audit."""
         return PreparedDataset(self.folder / "data")
+
+    @property
+    def folds(self) -> list["Run"]:
+        """The run of each fold of a cross-validation, which has that fold's model."""
+        folds = read_settings(self.folder / RECIPE_FILE).get("folds")
+        return list(map(Run, fold_folders(self.folder, folds or 0)))
 
     def pipeline(self) -> "EhrQuestionAnsweringPipeline":
         """Load the finished model as an `ehr-question-answering` pipeline, on the GPU where there is one."""
@@ -99,6 +105,8 @@ def train(
     *,
     settings: Mapping[str, Any] | None = None,
     until: str = "evaluation",
+    folds: int | None = None,
+    comparators: Mapping[str, Any] | None = None,
     **data: Any,
 ) -> Run:
     """Run every stage of a recipe and evaluate the model, as `gloc run` does.
@@ -117,6 +125,11 @@ def train(
             Changes to the recipe, by section, such as `{"seed": 1, "grpo": {"beta": 0.1}}`.
         until (`str`, *optional*, defaults to `"evaluation"`):
             The last stage to run.
+        folds (`int`, *optional*):
+            Cross-validate by patient. The metrics are those of all held-out predictions together, and the models are
+            in the run's `folds`.
+        comparators (`dict`, *optional*):
+            Existing scores to compare with, by name: a column of the source, a file, or `"FILE:COLUMN"`.
         data:
             Keys of the recipe's `data` section, such as `id_column`, `target`, `tasks` or `labels`.
 
@@ -137,7 +150,8 @@ def train(
     ```
     """
     out = Path(out)
-    loaded = load_recipe(recipe or recipe_of_run(out), (), merge(dict(settings or {}), {"data": data}))
+    flags = merge(dict(settings or {}), run_flags(folds, comparators) | {"data": data})
+    loaded = load_recipe(recipe or recipe_of_run(out), (), flags)
     with isolated():
         from .training.runner.run import run_recipe
 

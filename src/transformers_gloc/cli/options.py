@@ -68,7 +68,7 @@ def with_data_flags(command: Callable[..., None]) -> Callable[..., None]:
     def with_flags(**arguments: Any) -> None:
         data = {key: value for key in _DATA_FLAGS if (value := arguments.pop(key))}
         for key in data.keys() & {"labels", "questions"}:
-            data[key] = dict(map(_task_and_value, data[key]))
+            data[key] = dict(map(named_value, data[key]))
         command(**arguments, data=data)
 
     own = [parameter for name, parameter in signature(command).parameters.items() if name != "data"]
@@ -78,8 +78,8 @@ def with_data_flags(command: Callable[..., None]) -> Callable[..., None]:
     return with_flags
 
 
-def _task_and_value(pair: str) -> tuple[str, str]:
+def named_value(pair: str, kind: str = "task") -> tuple[str, str]:
     name, equals, value = pair.partition("=")
     if not equals:
-        raise InputError(f"{pair!r} needs the name of its task in front, as in sepsis={pair}.")
+        raise InputError(f"{pair!r} needs the name of its {kind} in front, as in NAME={pair}.")
     return name, value

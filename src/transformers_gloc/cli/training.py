@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ..process_state import keep_freed_memory
-from .options import OutFolder, Source, console, with_data_flags
+from .options import OutFolder, Source, console, named_value, with_data_flags
 
 
 def demo(out: OutFolder = Path("gloc-demo")) -> None:
@@ -36,13 +36,18 @@ def run(
     recipe: Annotated[str | None, Option(help="A name or a YAML file. By default the run's own, or cpu.")] = None,
     overrides: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Such as grpo.beta=0.1.")] = None,
     until: Annotated[str, Option(metavar="STAGE", help="Stop after this stage.")] = "evaluation",
+    folds: Annotated[int | None, Option(metavar="K", help="Cross-validate by patient, with K models.")] = None,
+    comparator: Annotated[
+        list[str] | None, Option(metavar="NAME=FILE_OR_COLUMN", help="An existing score to compare with.")
+    ] = None,
     *,
     data: dict[str, Any],
 ) -> None:
     """Run every stage, then evaluate. Run again, it resumes, and redoes only what a changed setting affects."""
-    from ..training.recipe import load_recipe, recipe_of_run
+    from ..training.recipe import load_recipe, recipe_of_run, run_flags
 
-    settings = load_recipe(recipe or recipe_of_run(out), overrides or [], {"data": data})
+    flags = run_flags(folds, dict(named_value(pair, "score") for pair in comparator or []))
+    settings = load_recipe(recipe or recipe_of_run(out), overrides or [], flags | {"data": data})
 
     from ..evaluation.reports.terminal import print_results
     from ..training.runner.launch import use_all_gpus

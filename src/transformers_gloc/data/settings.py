@@ -1,5 +1,6 @@
-"""The `data:` section of a recipe."""
+"""The `data:` and `comparators:` sections of a recipe."""
 
+import os
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -13,6 +14,7 @@ Format = Literal[
 # A task's name becomes a file name.
 TaskName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$")]
 OneOrMore = Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".gz", ".zst", ".parquet", ".xlsx")
 
 
 class Threshold(BaseModel):
@@ -58,6 +60,39 @@ LAB_TASKS = {
         units=["10*9/L"],
     ),
 }
+
+
+class Comparator(BaseModel):
+    """Where an existing score is found. The texts `FILE`, `COLUMN` and `FILE:COLUMN` stand for the first two fields."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    file: Path | None = Field(default=None, description="A table of patients and scores. By default, the source.")
+    column: str | None = Field(default=None, description="Or a code of the source. By default, the file's only score.")
+    where: OneOrMore = Field(default=[], description="Conditions on the file's rows, as in `version=IVa`.")
+    missing: OneOrMore = Field(default=[], description="The file's cells that stand for no score, such as '-1'.")
+    tasks: OneOrMore = Field(default=[], description="The tasks to compare on. By default, all.")
+    reverse: bool = Field(default=False, description="Whether a lower score means a higher risk.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, given: Any) -> Any:
+        given = locate_score(given) if isinstance(given, str | os.PathLike) else given
+        if isinstance(given, dict) and not (given.get("file") or given.get("column")):
+            raise ValueError("a comparator needs a file or a column")
+        if isinstance(given, dict) and isinstance(given.get("missing"), int | float):
+            return given | {"missing": str(given["missing"])}
+        return given
+
+
+def locate_score(given: str | os.PathLike) -> dict[str, str | None]:
+    """The fields `file` and `column` from `FILE`, `COLUMN` or `FILE:COLUMN`."""
+    text = os.fspath(given)
+    start, _, end = text.rpartition(":")
+    for file, column in ((text, None), (start, end)):
+        if file.lower().endswith(_TABLE_SUFFIXES):
+            return {"file": file, "column": column}
+    return {"file": None, "column": text}
 
 
 class DataSettings(BaseModel):

@@ -1,25 +1,18 @@
 """A model's results on the held-out split: predictions, metrics.json and report.html."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from ..data import PreparedDataset
 from ..inference.batching import answer_split
 from ..models import EhrQuestionAnsweringPipeline
-from ..progress import say
 from .durations import duration_rows
 from .evidence.analysis import EvidenceAnalysis
-from .metrics.decisions import calibration_rows
-from .metrics.scores import POOLED, Cases, affordable_resamples, metric_row, score_predictions
-from .metrics.subgroups import read_demographics
-from .predictions import Predictions, prediction_table, write_predictions
-from .reports.formatting import limit_notes
-from .reports.report import write_report
+from .metrics.scores import metric_row
+from .predictions import Predictions, prediction_table
+from .results import Rows, score_systems, write_results
 
-Rows = list[dict[str, Any]]
 CHAIN_CASES = 5000
 
 
@@ -74,22 +67,10 @@ class HeldOutEvaluation:
             if self.evidence_cases and self.chain_cases:
                 analysis.add_task(self.dataset, task, self.evidence_cases, self.interventions, self.chains)
         predictions = own | self.predictions
-        metrics = self._score(predictions) + self.rows + analysis.rows(self.resamples)
+        metrics = score_systems(predictions, self.dataset, self.resamples) + self.rows + analysis.rows(self.resamples)
         metrics += duration_rows(self.ask, self.dataset, self.resamples)
-        for note in limit_notes(metrics):
-            say(note)
-        write_predictions(folder / "predictions", predictions)
-        (folder / "metrics.json").write_text(json.dumps(metrics, indent=1, allow_nan=False))
-        write_report(
-            folder / "report.html",
-            title=f"GLoC-EHR on {self.dataset.name}",
-            metrics=metrics,
-            predictions=predictions,
-            audit=self.dataset.audit,
-            curves=curves or {},
-            demographics=read_demographics(self.dataset),
-            drivers=analysis.drivers(),
-        )
+        title = f"GLoC-EHR on {self.dataset.name}"
+        write_results(folder, title, self.dataset, predictions, metrics, curves, analysis.drivers())
 
     def _answer(self, task: str, into: Predictions) -> None:
         """The direct answer for every case, and a chain for as many as are allowed."""
@@ -101,13 +82,3 @@ class HeldOutEvaluation:
             self.rows.append(metric_row("reasoning", task, "sampled_from", cases))
         self.rows.append(metric_row("model", task, "calibrated", float(spec.is_calibrated)))
         self.rows.append(metric_row("model", task, "threshold", spec.threshold))
-
-    def _score(self, predictions: Predictions) -> Rows:
-        resamples, patients = affordable_resamples(predictions, self.resamples), self.dataset.patients()
-        rows = score_predictions(predictions, resamples, patients=patients)
-        if resamples < self.resamples:
-            rows.append(metric_row("model", POOLED, "resamples", resamples))
-        for system, tables in predictions.items():
-            for task, table in tables.items():
-                rows += calibration_rows(system, task, Cases.from_table(table).by_patient(patients))
-        return rows

@@ -1,7 +1,7 @@
 """Reading a recipe: a shipped name or a YAML file, which may extend another, with overrides on top."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
 from ..data import DataSettings
+from ..data.settings import locate_score
 from ..errors import InputError
 from ..progress import say
 from .settings import Recipe
@@ -18,6 +19,7 @@ SHIPPED = Path(__file__).parents[1] / "recipes"
 DEFAULT_RECIPE = "cpu"
 #: In a run's folder: the file that marks it as ours, the settings of its model, and those of its latest start.
 RUN_MARKER, RECIPE_FILE, LATEST_SETTINGS = ".gloc-run", "recipe.yaml", "stages/latest.yaml"
+FOLDS_FOLDER = "folds"
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
@@ -28,6 +30,20 @@ def recipe_of_run(out: Path) -> str | Path:
             say(f"Going on with the settings of the run in {out}. Give a recipe to start from other ones.")
             return file
     return DEFAULT_RECIPE
+
+
+def fold_folders(out: Path, folds: int) -> list[Path]:
+    """The runs of the cross-validation in `out`."""
+    return [out / FOLDS_FOLDER / f"{number}-of-{folds}" for number in range(1, folds + 1)]
+
+
+def run_flags(folds: int | None, comparators: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The settings that `gloc run` has flags for, and `train` keywords. One that is not given stays as it was."""
+    scores = {
+        name: locate_score(score) if isinstance(score, str | os.PathLike) else score
+        for name, score in (comparators or {}).items()
+    }
+    return {"comparators": scores} | ({} if folds is None else {"folds": folds})
 
 
 def load_recipe(

@@ -1,7 +1,7 @@
 """A recipe's settings: one section a stage. What a stage's section lacks, that stage does not depend on."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
     BaseModel,
@@ -11,10 +11,12 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
 )
 
 from ..data import DataSettings
+from ..data.settings import Comparator, TaskName
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Part = Literal["backbone", "encoder", "resampler", "selector", "global_attention", "local_attention"]
@@ -347,6 +349,10 @@ class Evaluation(Section):
 class Recipe(Section):
     seed: NonNegativeInt = 0
     data: DataSettings = DataSettings()
+    #: Cross-validates: this many models, each scored on the patients that it did not see.
+    folds: Annotated[int, Field(ge=2, le=100)] | None = None
+    #: Existing scores to report beside the model, by name.
+    comparators: dict[TaskName, Comparator] = {}
     vocabulary: Vocabulary = Vocabulary()
     questions: Questions = Questions()
     forecasting: Forecasting = Forecasting()
@@ -366,3 +372,19 @@ class Recipe(Section):
     calibration: Calibration = Calibration()
     baselines: Baselines = Baselines()
     evaluation: Evaluation = Evaluation()
+
+    @field_validator("folds")
+    @classmethod
+    def _no_other_splits(cls, folds: int | None, info: ValidationInfo) -> int | None:
+        data = info.data.get("data")
+        if folds and data and (data.splits or data.split_column or data.split_by_date):
+            raise ValueError("folds hold out every patient in turn, so they cannot go with your own or dated splits")
+        return folds
+
+    @field_validator("comparators")
+    @classmethod
+    def _free_names(cls, comparators: dict[str, Comparator]) -> dict[str, Comparator]:
+        ours = r"(?i)model|forecast|(direct|reasoning|sft|free|bullets|global|local|lightgbm)(_.*)?"
+        if taken := [name for name in comparators if re.fullmatch(ours, name) or name.lower() in get_args(System)]:
+            raise ValueError(f"{taken[0]} is the name of one of the run's own systems")
+        return comparators

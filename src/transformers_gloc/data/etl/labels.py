@@ -159,7 +159,7 @@ def write_labels(db: Database, cohort: Cohort, folder: Path) -> dict[str, Any]:
         },
         "cases": total,
         "positives": positives,
-        "splits": _prevalence(by_split),
+        "splits": prevalence_by_split(by_split),
     }
     for number, what in enumerate(cohort.noted):
         if cases := db.value(f"SELECT count(*) FROM cases WHERE excluded IS NULL AND noted_{number}"):
@@ -177,6 +177,6 @@ def write_labels(db: Database, cohort: Cohort, folder: Path) -> dict[str, Any]:
     return audit
 
 
-def _prevalence(by_split: Sequence[tuple[Any, ...]]) -> dict[str, dict[str, Any]]:
+def prevalence_by_split(by_split: Sequence[tuple[Any, ...]]) -> dict[str, dict[str, Any]]:
     found = {split: {"cases": n, "positives": yes, "prevalence": round(yes / n, 4)} for split, n, yes in by_split}
     return {split: found.get(split, {"cases": 0, "positives": 0, "prevalence": None}) for split in SPLITS}

@@ -78,7 +78,7 @@ def write_events(extract: Extract, codes: pa.Table, folder: Path) -> Written:
                 **_with_bounds(shard),
             }
             arrays = [columns[name] if name in columns else shard[name] for name in EVENT_SCHEMA.names]
-            _write(pa.table(arrays, names=EVENT_SCHEMA.names).cast(EVENT_SCHEMA), positions, written.files[-1])
+            write_records(pa.table(arrays, names=EVENT_SCHEMA.names).cast(EVENT_SCHEMA), positions, written.files[-1])
     db.store("unrecorded", pa.table({"subject_id": subject_ids[~recorded]}))
     db.run("DELETE FROM subjects WHERE subject_id IN (FROM unrecorded)")
     extract.remark("patients with no event left", "SELECT count(*) FROM unrecorded")
@@ -172,7 +172,7 @@ def event_writer(path: Path) -> pq.ParquetWriter:
     return pq.ParquetWriter(path, EVENT_SCHEMA, use_dictionary=repeated, write_statistics=["subject_id"])
 
 
-def _write(events: pa.Table, positions: np.ndarray, path: Path) -> None:
+def write_records(events: pa.Table, positions: np.ndarray, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     cuts = np.unique([*positions.searchsorted(positions[::_GROUP_ROWS]), len(events)])
     with event_writer(path) as writer:

@@ -15,8 +15,11 @@ from numpy.typing import ArrayLike
 
 from ...errors import InputError
 from ...progress import progress
+from ..predictions import is_comparator, is_ranks
 
 METRICS = ("auroc", "auprc", "brier", "calibration_error")
+#: Those of them that need no probability.
+RANK_METRICS = METRICS[:2]
 CALIBRATION_BINS = 10
 #: The task of a figure that is taken over the cases of all tasks together.
 POOLED = "all"
@@ -138,8 +141,8 @@ def _recentred(scores: np.ndarray) -> np.ndarray:
     return scores
 
 
-def _pairs(systems: list[str]) -> list[tuple[str, str]]:
-    baselines = [system for system in systems if system.startswith("lightgbm_")]
+def _pairs(systems: list[str], comparators: list[str]) -> list[tuple[str, str]]:
+    baselines = [system for system in systems if system.startswith("lightgbm_") or system in comparators]
     pairs = [(ours, baseline) for ours in ("direct", "reasoning") for baseline in baselines]
     pairs += [("reasoning", "direct"), ("reasoning", "reasoning_free")]
     return [pair for pair in pairs if set(pair) <= set(systems)]
@@ -152,7 +155,8 @@ def score_predictions(
 
     Every system and task is scored on the same resamples. A system named "a - b" is the paired difference, on the
     cases that both have. Task `macro` is the mean over a system's tasks, and its `cases` their sum. An undefined value
-    is None: AUROC and AUPRC with one class, any metric with no case, and a macro mean over one of those.
+    is None: AUROC and AUPRC with one class, any metric with no case, and a macro mean over one of those. A comparator
+    has no macro mean unless it has every task, and only AUROC and AUPRC unless it is a probability.
 
     Where one patient can be several subjects, `patients` has each `subject_id` with its `patient_id`.
     """
@@ -163,7 +167,9 @@ def score_predictions(
         }
         for system, tasks in predictions.items()
     }
-    for first, second in _pairs(list(predictions)):
+    comparators = [system for system, tasks in predictions.items() if any(map(is_comparator, tasks.values()))]
+    ranked = [system for system in comparators if any(map(is_ranks, predictions[system].values()))]
+    for first, second in _pairs(list(predictions), comparators):
         sides = {
             task: cases + entries[second][task] for task, cases in entries[first].items() if task in entries[second]
         }
@@ -186,11 +192,13 @@ def score_predictions(
         for task, entry in tasks.items():
             minuend, *subtrahend = (_recentred(np.concatenate(scores[id(cases)])) for cases in entry)
             values[task] = minuend - sum(subtrahend)
-        if tasks:
+        last = system.rpartition(" - ")[2]
+        if tasks and (last not in comparators or len(tasks) == max(map(len, predictions.values()))):
             values["macro"], counts["macro"] = np.mean(list(values.values()), axis=0), sum(counts.values())
         for task in values:
             rows += [
-                metric_row(system, task, metric, *_interval(values[task][:, at])) for at, metric in enumerate(METRICS)
+                metric_row(system, task, metric, *_interval(values[task][:, at]))
+                for at, metric in enumerate(RANK_METRICS if last in ranked else METRICS)
             ]
             rows.append(metric_row(system, task, "cases", counts[task]))
     return rows

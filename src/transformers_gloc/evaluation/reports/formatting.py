@@ -27,7 +27,9 @@ _NAMES = {
     "brier": "Brier score",
     "events_understood": "Share of events understood",
 }
-_CAPITALS = re.compile(r"\b(?:auroc|auprc|sft|grpo|gru|retain|llm|ehr|bert|lora|kl|hb|berto|leafo6?)\b")
+_CAPITALS = re.compile(
+    r"\b(?:auroc|auprc|sft|grpo|gru|retain|llm|ehr|bert|lora|kl|hb|berto|leafo6?|apache|iv|saps|sofa)\b"
+)
 
 
 def readable(name: str) -> str:
@@ -73,6 +75,11 @@ def limit_notes(metrics: list[dict]) -> list[str]:
             notes.append(
                 f"{subject} learned from a seeded sample of {values[system, task, 'training_cases']:,} of the "
                 f"{value:,} training and tuning cases (baselines.training_cases)."
+            )
+        elif metric == "available_from":
+            notes.append(
+                f"{subject} has a score for {values[system, task, 'cases']:,} of the {value:,} held-out cases. "
+                "Its paired differences use those same cases."
             )
         elif metric == "resamples":
             notes.append(f"With so many cases, the bootstrap was cut to {value:,} resamples.")

@@ -11,13 +11,22 @@ from ...progress import progress
 from ..metrics import subgroups
 from ..metrics.decisions import CALIBRATION_METRICS, operating_points
 from ..metrics.scores import FORECAST, METRICS, POOLED, Cases
+from ..predictions import is_comparator
 from . import plots
 from .formatting import figure, limit_notes, percent, readable
 from .templates import write_page
 
 _FEATURED = ("direct", "reasoning", "lightgbm_counts", "lightgbm_summaries")
 #: Rows that have a place of their own on the page, and so none in its list of further figures.
-_FACTS = ("calibrated", "threshold", "sampled_from", "training_cases", "trained_on_sample_from", "resamples")
+_FACTS = (
+    "calibrated",
+    "threshold",
+    "sampled_from",
+    "available_from",
+    "training_cases",
+    "trained_on_sample_from",
+    "resamples",
+)
 _SUPPORT = ("unsupported_share", "distinct_findings", "own_minus_other_support")
 
 
@@ -72,6 +81,7 @@ def write_report(
         core_metrics=METRICS,
         results=results,
         differences=differences,
+        comparators=[system for system, tables in predictions.items() if any(map(is_comparator, tables.values()))],
         others=others,
         pooled={
             metric: {system: rows[POOLED] for system, rows in systems.items() if POOLED in rows}

@@ -38,6 +38,10 @@ def print_results(console: Console, folder: Path) -> None:
     scores = [row for row in metrics if row["metric"] == "auroc" and " - " not in row["system"]]
     cells = {(row["system"], row["task"]): with_interval(row) for row in scores}
     print_table(console, "Held-out AUROC (95% interval)", cells)
+    partial = {f"direct - {row['system']}" for row in metrics if row["metric"] == "available_from"}
+    paired = [row for row in metrics if row["metric"] == "auroc" and row["system"] in partial]
+    cells = {(row["system"], row["task"]): with_interval(row) for row in paired}
+    print_table(console, "Difference in AUROC, on the cases that have the score", cells)
     shares = {row["system"]: row for row in metrics if (row["metric"], row["task"]) == ("unsupported_share", POOLED)}
     names = {"sft_free": "free, after SFT", "reasoning_free": "free, after GRPO", "reasoning": "grounded"}
     for system, name in names.items():

@@ -4,9 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from ...data import refuse_leakage
+from ...data.comparators import without_scores
 from ..plan import plan
 from ..recipe import RECIPE_FILE, RUN_MARKER
 from ..settings import Recipe
+from ..stages.comparators import with_comparators
+from .folds import check_folds, cross_validate
 from .scheduler import Layout, Runner
 from .workspace import Workspace
 
@@ -20,8 +23,14 @@ def run_recipe(source: Any, out: Path, recipe: Recipe, until: str = "evaluation"
         source: The path of raw records or of a prepared dataset, or a data frame. With None, the run keeps its data.
         out: The run's folder: new, empty or an earlier run.
         recipe: The settings of every stage.
-        until: The last stage to run.
+        until: The last stage to run. With folds, that of each fold.
     """
+    check_folds(out, recipe)
+    recipe = recipe.model_copy(update={"data": without_scores(recipe.data, recipe.comparators, source)})
     workspace = Workspace(recipe, out)
-    Runner(workspace, out, recipe, plan(recipe), LAYOUT).run(source, until, lambda: refuse_leakage(workspace.dataset))
+    if recipe.folds:
+        cross_validate(source, workspace, LAYOUT, until, run_recipe)
+    else:
+        stages = with_comparators(plan(recipe), recipe, source)
+        Runner(workspace, out, recipe, stages, LAYOUT).run(source, until, lambda: refuse_leakage(workspace.dataset))
     return workspace

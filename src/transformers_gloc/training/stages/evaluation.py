@@ -12,6 +12,7 @@ from ...inference.loading import load_pipeline
 from ..baselines import training_sample_rows
 from ..runner.workspace import Workspace
 from ..trainers.loop import HISTORY_FILE
+from .comparators import comparator_predictions
 from .forecasting import read_forecast_rows
 
 
@@ -27,7 +28,9 @@ def evaluate_run(workspace: Workspace, folder: Path) -> None:
         chains=settings.chains,
         resamples=settings.resamples,
         sft=load_pipeline(workspace.folder("sft")),
-        predictions=_branch_predictions(workspace) | read_predictions(workspace.folder("baselines")),
+        predictions=_branch_predictions(workspace)
+        | read_predictions(workspace.folder("baselines"))
+        | comparator_predictions(workspace, workspace.dataset),
         rows=training_sample_rows(workspace) + read_forecast_rows(workspace),
     )
     evaluation.write(folder, list(workspace.dataset.tasks), _training_curves(workspace.out / "stages"))
