@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..folders import writing
+from .metrics.scores import COMPARATOR
 
 #: By system, then by task.
 Predictions = dict[str, dict[str, pa.Table]]
@@ -23,30 +24,18 @@ SCHEMA = pa.schema(
     ]
 )
 
-#: The key in a table's metadata that marks an existing score, and says whether the table holds its ranks.
-_COMPARATOR = b"comparator"
-
 
 def comparator_tables(scores: dict[str, pa.Table], reverse: bool) -> dict[str, pa.Table]:
     """Predictions from labels that have a `score`, by task. A score that is no probability is replaced by its rank."""
     every = np.unique(np.concatenate([table["score"].to_numpy() for table in scores.values()]))
     is_probability = every[0] >= 0 and every[-1] <= 1 and not np.isin(every, (0, 1)).all()
-    schema, tables = SCHEMA.with_metadata({_COMPARATOR: b"probabilities" if is_probability else b"ranks"}), {}
+    schema, tables = SCHEMA.with_metadata({COMPARATOR: b"probabilities" if is_probability else b"ranks"}), {}
     for task, table in scores.items():
         values = table["score"].to_numpy()
         values = values if is_probability else (every.searchsorted(values) + 0.5) / len(every)
         columns = [*(table[name] for name in SCHEMA.names[:3]), [None] * len(table), 1 - values if reverse else values]
         tables[task] = pa.table(columns, schema=schema)
     return tables
-
-
-def is_comparator(table: pa.Table) -> bool:
-    return _COMPARATOR in (table.schema.metadata or {})
-
-
-def is_ranks(table: pa.Table) -> bool:
-    """Whether the table's numbers only order the cases, so that they have no calibration."""
-    return (table.schema.metadata or {}).get(_COMPARATOR) == b"ranks"
 
 
 def prediction_table(cases: Sequence[Any], probabilities: Any) -> pa.Table:

@@ -7,9 +7,9 @@ from typing import Any
 from ..data import PreparedDataset
 from ..progress import say
 from .metrics.decisions import calibration_rows
-from .metrics.scores import POOLED, Cases, affordable_resamples, metric_row, score_predictions
+from .metrics.scores import POOLED, Cases, affordable_resamples, is_comparator, is_ranks, metric_row, score_predictions
 from .metrics.subgroups import read_demographics
-from .predictions import Predictions, is_comparator, is_ranks, write_predictions
+from .predictions import Predictions, write_predictions
 from .reports.formatting import limit_notes
 from .reports.report import write_report
 

@@ -15,7 +15,6 @@ from numpy.typing import ArrayLike
 
 from ...errors import InputError
 from ...progress import progress
-from ..predictions import is_comparator, is_ranks
 
 METRICS = ("auroc", "auprc", "brier", "calibration_error")
 #: Those of them that need no probability.
@@ -25,6 +24,8 @@ CALIBRATION_BINS = 10
 POOLED = "all"
 #: The system of the rows that score a time to event. Its tasks are named as in "died within 5 years".
 FORECAST = "forecast"
+#: The key in a table's metadata that marks an existing score, and says whether the table holds its ranks.
+COMPARATOR = b"comparator"
 _WEIGHTS_AT_ONCE = 200_000
 #: A bootstrap weighs at most this many cases over all its resamples and systems, but has at least that many resamples.
 MAX_WEIGHTS, MIN_RESAMPLES = 300_000_000, 200
@@ -98,6 +99,15 @@ class Cases:
             auprc = np.where(np.isnan(auroc), np.nan, (positives * precision).sum(axis=1) / total_true)
             brier = (weights * errors**2).sum(axis=1) / total
             return np.stack([auroc, auprc, brier, np.abs(np.diff(at_edges)).sum(axis=1) / total], axis=1)
+
+
+def is_comparator(table: pa.Table) -> bool:
+    return COMPARATOR in (table.schema.metadata or {})
+
+
+def is_ranks(table: pa.Table) -> bool:
+    """Whether the table's numbers only order the cases, so that they have no calibration."""
+    return (table.schema.metadata or {}).get(COMPARATOR) == b"ranks"
 
 
 def _running_sum(values: np.ndarray) -> np.ndarray:

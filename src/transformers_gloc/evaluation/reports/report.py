@@ -10,8 +10,7 @@ from ...data.etl.leakage import describe_leak, leaks_of
 from ...progress import progress
 from ..metrics import subgroups
 from ..metrics.decisions import CALIBRATION_METRICS, operating_points
-from ..metrics.scores import FORECAST, METRICS, POOLED, Cases
-from ..predictions import is_comparator
+from ..metrics.scores import FORECAST, METRICS, POOLED, Cases, is_comparator
 from . import plots
 from .formatting import figure, limit_notes, percent, readable
 from .templates import write_page
