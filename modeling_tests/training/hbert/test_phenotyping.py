@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from transformers import AutoModel, AutoProcessor
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoProcessor
 from typer.testing import CliRunner
 
 from modeling_tests.data.sources import open_data, write_csv
@@ -163,6 +163,27 @@ def test_a_folder_of_someone_elses_is_left_alone(source, tmp_path):
     with pytest.raises(InputError, match="did not write"):
         run_phenotyping(source, tmp_path, load_settings())
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_rare_code_is_read_as_its_ancestor_whose_class_is_known_without_training(tmp_path):
+    """One patient in five has a leaf of M06 and a local drug. No leaf and no drug has five patients."""
+    leaves = [f"ICD10CM/M06.{kind}{site}{side}" for kind in "028" for site in "1234" for side in "12"]
+    rows = [(n, "ICD10CM/I10") for n in range(120)]
+    rows += [(5 * n, code) for n, leaf in enumerate(leaves) for code in (leaf, f"RXNORM/77{n:02}")]
+    source = write_csv(tmp_path / "events.csv", [{"subject_id": n, "time": "2020-01-01", "code": c} for n, c in rows])
+    drugs = [{"code": f"RXNORM/77{n:02}", "parent_codes": METHOTREXATE} for n in range(len(leaves))]
+    hierarchy = write_csv(tmp_path / "drugs.csv", drugs)
+    settings = load_settings(None, [*SMALL, "finetuning.max_steps=0"], [COHORT], hierarchies=[hierarchy])
+    run_phenotyping(source, tmp_path / "run", settings)
+
+    saved = tmp_path / "run" / "models" / "hb"
+    processor, model = AutoProcessor.from_pretrained(saved), AutoModelForSequenceClassification.from_pretrained(saved)
+    assert {"ICD10CM/M06", METHOTREXATE} < set(processor.tree.codes)
+    assert not any(code in (saved / "processor_config.json").read_text() for code in (*leaves, "RXNORM/77"))
+    assert METHOTREXATE in Study(tmp_path / "run", settings).visits_for("hb").codes_of(0)
+    risks = model(**processor([["ICD10CM/M06.9"], ["ICD10CM/I10"]])).logits.sigmoid()[:, 0]
+    assert risks[0] > 0.9 and risks[1] < 0.3
+    assert values_of(tmp_path / "run")["hb", "arthritis", "auprc"] == 1
 
 
 def test_the_mimic_demo_joins_icd9_and_icd10_in_one_tree(tmp_path):

@@ -31,6 +31,7 @@ class HBertConfig(PreTrainedConfig):
         num_edges: Edges between those nodes that the graph attention follows.
         decompose: Whether a code brings its ancestors into the input. False reads the codes alone.
         num_graph_layers: Layers of graph attention. With 0, a node's vector is a plain embedding.
+        max_implied_classes: The most classes that one node implies. With 0, the network alone gives the scores.
         trained_on: Name of the source that trained the checkpoint.
         data_terms: Whether that source is "simulated", "open", "credentialed" or of "unknown" terms.
         data_origins: Its title, terms and credit, for the model card.
@@ -47,6 +48,7 @@ class HBertConfig(PreTrainedConfig):
     num_attention_heads: int = 4
     num_graph_layers: int = 2
     num_graph_heads: int = 4
+    max_implied_classes: int = 0
     dropout: float = 0.1
     initializer_range: float = 0.02
 

@@ -14,6 +14,8 @@ from .modeling_ehr_layers import EhrBlock
 from .processing_hbert import MASK_ID, PAD_ID
 from .upload_guard import GuardedUpload
 
+NOT_IMPLIED = -1e4
+
 
 class HBertPreTrainedModel(GuardedUpload, CheckedModel, PreTrainedModel):
     config: HBertConfig
@@ -30,6 +32,9 @@ class HBertPreTrainedModel(GuardedUpload, CheckedModel, PreTrainedModel):
             module.init_weights()
         elif isinstance(module, HBertForPreTraining):
             init.zeros_(module.node_bias)
+        elif isinstance(module, HBertForPhenotyping) and self.config.max_implied_classes:
+            init.zeros_(module.implied_classes)
+            init.constant_(module.implied_log_odds, NOT_IMPLIED)
 
 
 class HBertModel(HBertPreTrainedModel):
@@ -126,13 +131,36 @@ class HBertForPhenotyping(HBertPreTrainedModel):
 
     Each node gives odds, and the visit's are their mean. One code then suffices for a class, whereas the mean of the
     states is too narrow to show which of hundreds of classes are present.
+
+    A node may also imply classes: `implied_classes` and `implied_log_odds` are `(vocab_size, max_implied_classes)`, and
+    a visit with that node has at least those log-odds.
     """
+
+    implied_classes: torch.Tensor
+    implied_log_odds: torch.Tensor
 
     def __init__(self, config: HBertConfig):
         super().__init__(config)
         self.hbert = HBertModel(config)
         self.classifier = nn.Linear(config.hidden_size, config.num_labels)
+        if config.max_implied_classes:
+            self._make_implied_classes()
         self.post_init()
+
+    def _make_implied_classes(self) -> None:
+        shape = self.config.vocab_size, self.config.max_implied_classes
+        self.register_buffer("implied_classes", torch.zeros(shape, dtype=torch.long))
+        self.register_buffer("implied_log_odds", torch.full(shape, NOT_IMPLIED))
+
+    def set_implied_classes(self, nodes: torch.Tensor, classes: torch.Tensor, log_odds: torch.Tensor) -> None:
+        """Replace the implied classes by these pairs of a node's id and a class, each with its log-odds."""
+        nodes, order = nodes.long().sort(stable=True)
+        places = torch.arange(len(nodes)) - torch.searchsorted(nodes, nodes)
+        self.config.max_implied_classes = 1 + max(places.tolist(), default=0)
+        self._make_implied_classes()
+        self.implied_classes[nodes, places] = classes[order].long()
+        self.implied_log_odds[nodes, places] = log_odds[order]
+        self.to(self.classifier.weight.device)
 
     def forward(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, labels: torch.Tensor | None = None
@@ -152,6 +180,9 @@ class HBertForPhenotyping(HBertPreTrainedModel):
         evidence = functional.linear(self.hbert(input_ids, mask).last_hidden_state, self.classifier.weight).float()
         evidence = evidence.masked_fill(~mask[..., None], -torch.inf).logsumexp(1) - mask.sum(1, keepdim=True).log()
         logits = evidence + self.classifier.bias
+        if self.config.max_implied_classes:
+            floors = self.implied_log_odds[input_ids].float().masked_fill(~mask[..., None], NOT_IMPLIED)
+            logits = logits.scatter_reduce(1, self.implied_classes[input_ids].flatten(1), floors.flatten(1), "amax")
         loss = None if labels is None else functional.binary_cross_entropy_with_logits(logits, labels.float())
         return SequenceClassifierOutput(loss=loss, logits=logits)
 

@@ -57,7 +57,7 @@ def _pretrain(system: str, study: Study, folder: Path) -> None:
     transformers.set_seed(settings.seed)
     model = HBertForPreTraining(config)
     model.hbert.graph.edges.copy_(processor.edges())
-    pretrain(model, processor, study.visits, settings.pretraining, folder / "loop", settings.seed)
+    pretrain(model, processor, study.visits_for(system), settings.pretraining, folder / "loop", settings.seed)
     on_main(model.save_pretrained)(folder)
 
 
@@ -69,5 +69,6 @@ def _finetune(system: str, study: Study, folder: Path) -> None:
     transformers.set_seed(settings.seed)
     model = HBertForPhenotyping(config)
     model.hbert.load_state_dict(base.state_dict())
-    finetune(model, processor, study.visits, study.phenotypes, settings.finetuning, folder / "loop", settings.seed)
+    visits = study.visits_for(system)
+    finetune(model, processor, visits, study.phenotypes, settings.finetuning, folder / "loop", settings.seed)
     on_main(model.save_pretrained)(folder)

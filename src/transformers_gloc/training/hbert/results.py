@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +12,7 @@ from ...evaluation.metrics.phenotypes import metric_rows, score_classes
 from ...evaluation.reports.phenotype_report import write_phenotype_report
 from ...models import HBertForPhenotyping, HBertForPreTraining
 from .baselines import logistic_regression, look_up
+from .implications import add_implied_classes
 from .loops import read_visits
 from .patients import write_patients
 from .study import Study
@@ -20,24 +20,32 @@ from .study import Study
 RESULTS = ("models", "embeddings.parquet", "candidates.parquet", "metrics.json", "report.html")
 
 
-def _save(study: Study, model_class: Any, loop: str, folder: Path) -> dict[Any, Any]:
-    """Each system's model from the end of `loop`, which is saved in `folder` with its processor."""
-    models = {name: model_class.from_pretrained(study.folder(f"{name}_{loop}")) for name in study.settings.systems}
-    for system, model in models.items():
-        model.save_pretrained(folder / system)
-        study.processor(system).save_pretrained(folder / system)
-    return models
-
-
 @on_main
 def save_pretrained_models(study: Study, folder: Path) -> None:
-    _save(study, HBertForPreTraining, "pretraining", folder / "pretrained")
+    for system in study.settings.systems:
+        for part in (
+            HBertForPreTraining.from_pretrained(study.folder(f"{system}_pretraining")),
+            study.processor(system),
+        ):
+            part.save_pretrained(folder / "pretrained" / system)
+
+
+def _finish(study: Study, system: str, folder: Path) -> HBertForPhenotyping:
+    """The fine-tuned model with its implied classes, which is saved in `folder` with its processor."""
+    model, processor = (
+        HBertForPhenotyping.from_pretrained(study.folder(f"{system}_finetuning")),
+        study.processor(system),
+    )
+    add_implied_classes(model, processor, study.visits_for(system), study.phenotypes, study.settings.codes.min_patients)
+    for part in (model, processor):
+        part.save_pretrained(folder)
+    return model
 
 
 @on_main
 def write_results(study: Study, folder: Path) -> None:
     """Score every system, and describe the patients with the first."""
-    models = _save(study, HBertForPhenotyping, "finetuning", folder / "models")
+    models = {system: _finish(study, system, folder / "models" / system) for system in study.settings.systems}
     visits, phenotypes, settings = study.visits, study.phenotypes, study.settings
     held_out = visits.rows("held_out")
     labels, coded = phenotypes.members[visits.patient[held_out]].toarray(), phenotypes.coded[held_out].toarray()
@@ -45,6 +53,7 @@ def write_results(study: Study, folder: Path) -> None:
     embeddings = None
     for system, model in models.items():
         model, processor = model.to(processes().device), study.processor(system)
+        visits = study.visits_for(system)
         if embeddings is None:
             states = read_visits(model, processor, visits, np.arange(len(visits.patient)), classify=False)
             embeddings = (visits.of_patients @ states) / visits.of_patients.sum(axis=1)[:, None]

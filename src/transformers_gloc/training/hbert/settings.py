@@ -22,7 +22,7 @@ class Codes(Section):
     hierarchies: list[Path] = []
     #: Codes below this level are read as their ancestors at it. ICD chapters are level 1.
     max_depth: PositiveInt | None = None
-    #: A code is a node if this many training patients have it.
+    #: A code is a node if this many training patients have it or a code below it.
     min_patients: PositiveInt = 5
     max_nodes: PositiveInt = 512
 

@@ -1,6 +1,6 @@
 """What the stages of `gloc phenotype` share: the visits, their classes, and each system's processor and config."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -53,10 +53,23 @@ class Study:
     def _trees(self) -> dict[bool, CodeTree]:
         """The tree of codes with their ancestors (True), and that of the codes alone (False)."""
         settings = self.settings.codes
-        if not (codes := self.visits.training_codes(settings.min_patients)):
+        codes = self.visits.training_codes(settings.min_patients)
+        if not (nodes := self.visits.training_nodes(self.hierarchy, settings.min_patients)):
             raise InputError(f"No code has {settings.min_patients} training patients. Lower codes.min_patients.")
-        tree = build_tree(self.hierarchy, codes, max_depth=settings.max_depth)
+        tree = build_tree(self.hierarchy, nodes, max_depth=settings.max_depth)
         return {True: tree, False: leaves_of(tree, codes)}
+
+    def visits_for(self, system: str) -> Visits:
+        """The visits as `system` reads them. A rare code that the processor cannot place stands for its ancestors.
+
+        The processor itself places ICD and ATC codes. It must not list any other that few patients have.
+        """
+        if not VARIANTS[system].get("decompose", True):
+            return self.visits
+        tree, known = self._trees[True], set(self._trees[True].codes)
+        unplaced = (code for code in self.visits.codes if not tree.find(code))
+        nearest = {code: self.hierarchy.nearest(code, known) for code in unplaced}
+        return replace(self.visits, stand_ins={code: nodes for code, nodes in nearest.items() if nodes})
 
     def processor(self, system: str) -> HBertProcessor:
         tree = self._trees[VARIANTS[system].get("decompose", True)]

@@ -1,7 +1,7 @@
 """A dataset as visits, each a set of codes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -37,7 +37,7 @@ class Visits:
     """`has_code` is `(visits, codes)`. `patient` is each visit's row in `subject_ids` and `splits`.
 
     `sizes` counts each visit's codes and their ancestors. `people` numbers the person behind each of `subject_ids`,
-    since one person can be several subjects.
+    since one person can be several subjects. `stand_ins` gives the ancestors that some codes are read as.
     """
 
     codes: list[str]
@@ -47,13 +47,18 @@ class Visits:
     splits: np.ndarray
     sizes: np.ndarray
     people: np.ndarray
+    stand_ins: dict[str, list[str]] = field(default_factory=dict)
 
     def rows(self, split: str) -> np.ndarray:
         return np.flatnonzero(self.splits[self.patient] == split)
 
     def codes_of(self, row: int) -> list[str]:
         start, end = self.has_code.indptr[row : row + 2]
-        return [self.codes[number] for number in self.has_code.indices[start:end].tolist()]
+        numbers = self.has_code.indices[start:end].tolist()
+        return list(dict.fromkeys(code for number in numbers for code in self.read_as(self.codes[number])))
+
+    def read_as(self, code: str) -> list[str]:
+        return self.stand_ins.get(code, [code])
 
     @cached_property
     def of_patients(self) -> sparse.csr_array:
@@ -63,14 +68,25 @@ class Visits:
 
     def training_people(self, has: sparse.csr_array) -> np.ndarray:
         """For each column of `has (subjects, columns)`, how many distinct people of the training split have it."""
+        return self.of_training_people(has).sum(axis=0)
+
+    def of_training_people(self, has: sparse.csr_array) -> sparse.csr_array:
+        """`has (subjects, columns)` as `(people, columns)`: 1 where a person of the training split has the column."""
         rows = np.flatnonzero(self.splits == "train")
         shape = self.people.max() + 1, len(self.people)
         of_people = sparse.csr_array((np.ones(len(rows), np.float32), (self.people[rows], rows)), shape)
-        return ((of_people @ has) > 0).sum(axis=0)
+        return ((of_people @ has) > 0).astype(np.int64)
 
     def training_codes(self, min_patients: int) -> list[str]:
         patients = self.training_people(self.of_patients @ self.has_code)
         return [self.codes[number] for number in np.flatnonzero(patients >= min_patients)]
+
+    def training_nodes(self, hierarchy: Hierarchy, min_patients: int) -> list[str]:
+        """The codes and ancestors at or below which `min_patients` training patients have a code."""
+        paths = MultiLabelBinarizer(sparse_output=True)
+        on_path = paths.fit_transform(map(hierarchy.with_ancestors, self.codes))
+        patients = self.training_people(self.of_patients @ self.has_code @ on_path)
+        return paths.classes_[patients >= min_patients].tolist()
 
 
 def read_visits(dataset: PreparedDataset, hierarchy: Hierarchy, types: Sequence[str], scratch: Path) -> Visits:
