@@ -10,7 +10,9 @@ import pytest
 from modeling_tests import tiny
 from modeling_tests.data.sources import from_table
 from transformers_gloc.data import prepare
-from transformers_gloc.evaluation.external_validation import evaluate_model, shares_patients
+from transformers_gloc.errors import InputError
+from transformers_gloc.evaluation.external_validation import evaluate_model
+from transformers_gloc.evaluation.seen_patients import seen_subjects, splits_digest
 from transformers_gloc.inference.adaptation import adapt, site_of
 from transformers_gloc.inference.units import learn_source_units, learn_units
 from transformers_gloc.models import EhrQuestionAnsweringPipeline
@@ -99,14 +101,29 @@ def test_every_patient_of_a_new_source_is_scored(ask, tmp_path, source):
     assert json.loads((tmp_path / "metrics.json").read_text())
 
 
-def test_a_later_export_of_a_wide_table_shares_its_patients_and_other_rows_with_those_ids_do_not(tmp_path):
+def test_a_later_export_of_a_wide_table_shares_its_patients_and_other_rows_with_those_ids_do_not(ask, tmp_path):
     def table(folder, rows, shift=0):
         columns = {"id": [f"p{n}" for n in rows], "weight": [60 + shift + n % 7 for n in rows]}
         frame = pd.DataFrame(columns | {"died": [n % 2 for n in rows]})
         return prepare(frame, tmp_path / folder, id_column="id", target="died")
 
-    table("run/data", range(40))
-    assert shares_patients(tmp_path / "run", later := table("later", range(20, 90)))
-    assert shares_patients(tmp_path / "run" / "model", later) and not shares_patients("someone/model", later)
-    assert not shares_patients(tmp_path / "run", table("other", range(40), shift=1))
-    assert not shares_patients(tmp_path / "run", table("new", range(40, 80)))
+    def seen(model, dataset):
+        return set(dataset.source_ids(seen_subjects(model, ask.model.config, dataset)))
+
+    own = table("run/data", range(40))
+    trained = set(own.source_ids(own.splits().to_pandas().query("split != 'held_out'")["subject_id"]))
+    assert seen(tmp_path / "run", later := table("later", range(20, 90))) == {n for n in trained if int(n[1:]) >= 20}
+    assert seen(tmp_path / "run" / "model", later) and not seen("someone/model", later)
+    assert not seen(tmp_path / "run", table("other", range(40), shift=1))
+    assert not seen(tmp_path / "run", table("new", range(40, 80)))
+
+
+def test_with_other_splits_a_run_scores_the_patients_that_it_held_out_and_a_checkpoint_alone_refuses(ask, tmp_path):
+    own, config = prepare(hospital(tmp_path, ()), tmp_path / "run" / "data"), ask.model.config
+    config.site_fingerprint, config.training_splits = site_of(own), {site_of(own): splits_digest(own)}
+    reseeded, options = hospital(tmp_path, (), seed=1), {"chain_cases": 0, "resamples": 10}
+    with pytest.raises(InputError, match="with other splits"):
+        evaluate_model(ask, reseeded, adapt(ask, reseeded), tmp_path, **options)
+    evaluate_model(ask, reseeded, adapt(ask, reseeded), tmp_path, model=tmp_path / "run", **options)
+    scored = pd.read_parquet(tmp_path / "predictions" / "direct" / "mortality.parquet")
+    assert sorted(scored["subject_id"]) == own.labels("mortality", "held_out")["subject_id"].to_pylist()

@@ -105,6 +105,7 @@ def train(
     *,
     settings: Mapping[str, Any] | None = None,
     until: str = "evaluation",
+    from_model: "str | os.PathLike | Run | None" = None,
     folds: int | None = None,
     comparators: Mapping[str, Any] | None = None,
     **data: Any,
@@ -125,6 +126,8 @@ def train(
             Changes to the recipe, by section, such as `{"seed": 1, "grpo": {"beta": 0.1}}`.
         until (`str`, *optional*, defaults to `"evaluation"`):
             The last stage to run.
+        from_model (`str`, `os.PathLike` or [`Run`], *optional*):
+            A checkpoint to fine-tune on this source: a run, its `model` folder or a Hub repo.
         folds (`int`, *optional*):
             Cross-validate by patient. The metrics are those of all held-out predictions together, and the models are
             in the run's `folds`.
@@ -150,7 +153,8 @@ def train(
     ```
     """
     out = Path(out)
-    flags = merge(dict(settings or {}), run_flags(folds, comparators) | {"data": data})
+    parent = from_model.folder if isinstance(from_model, Run) else from_model
+    flags = merge(dict(settings or {}), run_flags(parent, folds, comparators) | {"data": data})
     loaded = load_recipe(recipe or recipe_of_run(out), (), flags)
     with isolated():
         from .training.runner.run import run_recipe

@@ -135,8 +135,8 @@ def evaluate(
     held_out: Annotated[bool, Option("--held-out", help="Only that split, if the model saw some of DATA.")] = False,
     overrides: DataOverrides = None,
 ) -> None:
-    """Write metrics and a report: on every patient of a new source, and on the held-out split of the model's own."""
-    from ..evaluation.external_validation import RESULTS_MARKER, evaluate_model, shares_patients
+    """Write metrics and a report: on every patient who neither trained nor calibrated the model."""
+    from ..evaluation.external_validation import RESULTS_MARKER, evaluate_model
     from ..evaluation.reports.terminal import print_results
     from ..inference.adaptation import adapt
 
@@ -146,7 +146,7 @@ def evaluate(
         open_dataset(ask := load_model(model), data, draft, overrides) as dataset,
     ):
         console.print((coverage := adapt(ask, dataset)).summary())
-        evaluate_model(ask, dataset, coverage, draft, held_out or shares_patients(model, dataset), **options)
+        evaluate_model(ask, dataset, coverage, draft, held_out, model, **options)
     print_results(console, out)
 
 

@@ -36,6 +36,7 @@ def run(
     recipe: Annotated[str | None, Option(help="A name or a YAML file. By default the run's own, or cpu.")] = None,
     overrides: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Such as grpo.beta=0.1.")] = None,
     until: Annotated[str, Option(metavar="STAGE", help="Stop after this stage.")] = "evaluation",
+    parent: Annotated[str | None, Option("--from", metavar="MODEL", help="Fine-tune this checkpoint.")] = None,
     folds: Annotated[int | None, Option(metavar="K", help="Cross-validate by patient, with K models.")] = None,
     comparator: Annotated[
         list[str] | None, Option(metavar="NAME=FILE_OR_COLUMN", help="An existing score to compare with.")
@@ -46,7 +47,7 @@ def run(
     """Run every stage, then evaluate. Run again, it resumes, and redoes only what a changed setting affects."""
     from ..training.recipe import load_recipe, recipe_of_run, run_flags
 
-    flags = run_flags(folds, dict(named_value(pair, "score") for pair in comparator or []))
+    flags = run_flags(parent, folds, dict(named_value(pair, "score") for pair in comparator or []))
     settings = load_recipe(recipe or recipe_of_run(out), overrides or [], flags | {"data": data})
 
     from ..evaluation.reports.terminal import print_results

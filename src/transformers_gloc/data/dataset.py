@@ -266,11 +266,16 @@ class PreparedDataset:
 
 
 class HeldOutDataset(PreparedDataset):
-    """A dataset in which every patient counts as held out, as all are for a model that has never seen the source."""
+    """A dataset in which every subject counts as held out, but for those that a model has `seen`, who train."""
+
+    def __init__(self, path: Path | str, seen: Iterable[int] = ()) -> None:
+        super().__init__(path)
+        self._seen = pa.array(seen, pa.int64())
 
     def splits(self) -> pa.Table:
         subjects = super().splits()["subject_id"]
-        return pa.table({"subject_id": subjects, "split": pa.repeat("held_out", len(subjects))})
+        splits = pc.if_else(pc.is_in(subjects, self._seen), "train", "held_out")
+        return pa.table({"subject_id": subjects, "split": splits})
 
     def event_files_of(self, split: str) -> list[Path]:
         return self.event_files if _checked(split) == "held_out" else []

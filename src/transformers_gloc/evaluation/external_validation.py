@@ -1,14 +1,14 @@
 """`gloc evaluate` and `gloc calibrate`: a finished model on any dataset."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
 
-from ..data import PreparedDataset, is_prepared
+from ..data import PreparedDataset
 from ..data.dataset import HeldOutDataset
+from ..data.splitting import audit_of_splits
 from ..errors import InputError
 from ..inference.adaptation import (
     Coverage,
@@ -22,9 +22,9 @@ from ..models import EhrQuestionAnsweringPipeline
 from ..progress import say
 from .evaluate import HeldOutEvaluation
 from .metrics.scores import POOLED, metric_row
+from .seen_patients import seen_subjects
 
 RESULTS_MARKER, MODEL_MARKER = ".gloc-evaluation", ".gloc-calibrated"
-COMPARED_RECORDS, COMPARED_EVENTS = 200, 10
 
 
 def shared_tasks(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> list[str]:
@@ -36,51 +36,36 @@ def shared_tasks(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) ->
     return tasks
 
 
-def shares_patients(model: str | Path, dataset: PreparedDataset) -> bool:
-    """Whether `dataset` has patients who trained `model`. Only a run's folder, which holds their records, can tell.
-
-    Any two sources may use the same ids, so most of the records that have a common id must also begin alike.
-    """
-    folder = Path(model).absolute()
-    run = folder.parent if folder.name == "model" else folder
-    if not is_prepared(run / "data"):
-        return False
-    own = PreparedDataset(run / "data")
-    seen = own.splits().filter(pc.field("split") != "held_out")["subject_id"]
-    common = np.intersect1d(seen, dataset.splits()["subject_id"])[:COMPARED_RECORDS]
-    mixed = own.mixed_units.keys() | dataset.mixed_units.keys()  # One of the two may have converted their numbers.
-
-    def beginnings(source: PreparedDataset) -> Iterator[tuple]:
-        for subject, record in source.records(common):
-            rows = record.slice(0, COMPARED_EVENTS).select(["code", "time", "numeric_value", "text_value"]).to_pylist()
-            yield subject, *(tuple(row.values()) for row in rows if row["code"] not in mixed)
-
-    return 2 * len(set(beginnings(own)) & set(beginnings(dataset))) > len(common)
-
-
 def evaluate_model(
     ask: EhrQuestionAnsweringPipeline,
     dataset: PreparedDataset,
     coverage: Coverage,
     folder: Path,
     held_out: bool = False,
+    model: str | Path | None = None,
     **options: Any,
 ) -> None:
-    """Score every patient of a source that neither trained nor calibrated the model, and else the held-out split.
+    """Score every patient who neither trained nor calibrated the model.
 
-    With `held_out`, only that split is scored in any source. `options` are those of [`HeldOutEvaluation`].
+    With `held_out`, only those of that split are. `model` is where it was loaded from, since a run's folder knows its
+    patients. `options` are those of [`HeldOutEvaluation`].
     """
-    tasks = shared_tasks(ask, dataset)
-    if held_out or ask.model.config.site_fingerprint is None or has_shaped(ask, fingerprints_of(dataset)):
-        say(f"Scoring the held-out split of {dataset.name}.")
+    tasks, sites, splits = shared_tasks(ask, dataset), fingerprints_of(dataset), dataset.splits()
+    config, seen = ask.model.config, seen_subjects(model, ask.model.config, dataset)
+    was_calibrated = config.site_fingerprint not in sites and has_shaped(ask, sites)
+    if held_out or was_calibrated or config.site_fingerprint is None:
+        seen = np.union1d(seen, splits.filter(pc.field("split") != "held_out")["subject_id"])
+    if len(seen) == len(splits):
+        raise InputError(f"Every patient of {dataset.name} has trained or calibrated the model, so none can be scored.")
+    if len(seen):
+        say(f"Scoring {len(splits) - len(seen):,} held-out patients of the {len(splits):,} of {dataset.name}.")
     else:
-        dataset = HeldOutDataset(dataset.path)
-        remark = "patients who count as held out, whatever their split, as the source is new to the model"
-        dataset.audit["remarks"][remark] = dataset.audit["subjects"]
         say(
-            f"Scoring all {dataset.audit['subjects']:,} patients of {dataset.name}, which is not the source that "
-            "trained or calibrated the model. If it shares patients with that source, give --held-out."
+            f"Scoring all {len(splits):,} patients of {dataset.name}, which is not the source that trained or "
+            "calibrated the model. If it shares patients with that source, give --held-out."
         )
+    dataset = HeldOutDataset(dataset.path, seen)
+    dataset.audit = audit_of_splits(dataset, dataset.splits(), "by whether the model has learned from the patient")
     rows = [metric_row("model", POOLED, "events_understood", coverage.understood)]
     HeldOutEvaluation(ask, dataset, rows=rows, **options).write(folder, tasks)
 

@@ -86,7 +86,7 @@ class Checkpoint:
         """Whether no code can be named by one patient's row. In format 1, only what its source was can tell."""
         if self.config["format_version"] > 1 if self.is_hbert else self.min_patients is not None:
             return True
-        if self.run and self.run.dataset:
+        if self.run and self.run.dataset and not self.config.get("fine_tuned_from"):
             return has_checked_names(self.run.dataset)
         return all(origin.terms != "unknown" for origin in self.origins)
 

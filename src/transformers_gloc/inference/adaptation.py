@@ -137,7 +137,8 @@ def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Covera
     if not is_home:
         record_source(ask, dataset)
     vocabulary, codes, events, new = processor.vocabulary, _codes(dataset), Counter[str](), []
-    if config.site_fingerprint in sites or not is_home:
+    # A model that was fine-tuned here reads this source through the aliases that it was trained with.
+    if (config.site_fingerprint in sites and not config.fine_tuned_from) or not is_home:
         vocabulary.aliases = {} if is_home else _aliases(vocabulary, codes, sites[0])
     if vocabulary.min_patients is not None or not is_home:  # A checkpoint of format 1 keeps its answers at home.
         adapt_units(vocabulary, dataset, codes)
@@ -176,6 +177,11 @@ def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Covera
     uncalibrated = [name for name, task in processor.tasks.items() if not task.is_calibrated]
     units = [unit for unit, _ in unread.most_common()]
     return Coverage(known_share, matched, embedded, understood, uncalibrated, unread_share, units)
+
+
+def match_codes(vocabulary: EhrVocabulary, dataset: PreparedDataset) -> dict[str, str]:
+    """The aliases by which `vocabulary` reads the codes of `dataset`."""
+    return _aliases(vocabulary, _codes(dataset), site_of(dataset))
 
 
 def adapt_units(vocabulary: EhrVocabulary, dataset: PreparedDataset, codes: list[SourceCode] | None = None) -> None:

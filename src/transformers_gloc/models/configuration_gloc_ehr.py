@@ -57,8 +57,10 @@ class GlocEhrConfig(Qwen3Config):
         answer_after_chain: The pipeline gives the answer after a chain, as the paper does, and not the direct one.
         explains: False for a checkpoint from before SFT, which cannot give evidence.
         trained_on, site_fingerprint: The name of the source that trained the checkpoint, and that site's fingerprint.
+        training_splits: For that site and each that trained a parent checkpoint, a digest of how it was split.
+        fine_tuned_from: The titles of the sources of the parent checkpoint, if there was one.
         data_terms: Whether that source is "simulated", "open", "credentialed" or of "unknown" terms.
-        data_origins: The title, terms and credit of that source, then of any that it was adapted to.
+        data_origins: The title, terms and credit of that source, then of its parent's and any that it was adapted to.
         source_reading: How the columns of a wide or mapped source were read, so that new rows are read alike.
         description_backbone: The pretrained model that embedded the descriptions. With None, it was trained from
             scratch, and lies in the checkpoint's `description_backbone` folder.
@@ -113,6 +115,8 @@ class GlocEhrConfig(Qwen3Config):
     format_version: int = FORMAT_VERSION
     trained_on: str | None = None
     site_fingerprint: str | None = None
+    training_splits: dict[str, str] | None = None
+    fine_tuned_from: list[str] | None = None
     data_terms: str = "unknown"
     data_origins: list[dict[str, str]] | None = None
     source_reading: dict | None = None

@@ -37,13 +37,16 @@ def fold_folders(out: Path, folds: int) -> list[Path]:
     return [out / FOLDS_FOLDER / f"{number}-of-{folds}" for number in range(1, folds + 1)]
 
 
-def run_flags(folds: int | None, comparators: Mapping[str, Any] | None) -> dict[str, Any]:
+def run_flags(
+    parent: str | os.PathLike | None, folds: int | None, comparators: Mapping[str, Any] | None
+) -> dict[str, Any]:
     """The settings that `gloc run` has flags for, and `train` keywords. One that is not given stays as it was."""
     scores = {
         name: locate_score(score) if isinstance(score, str | os.PathLike) else score
         for name, score in (comparators or {}).items()
     }
-    return {"comparators": scores} | ({} if folds is None else {"folds": folds})
+    flags = {"parent": parent and os.fspath(parent), "folds": folds, "comparators": scores}
+    return {key: value for key, value in flags.items() if value is not None}
 
 
 def load_recipe(

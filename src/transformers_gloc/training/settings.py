@@ -1,6 +1,7 @@
 """A recipe's settings: one section a stage. What a stage's section lacks, that stage does not depend on."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
@@ -349,6 +350,8 @@ class Evaluation(Section):
 class Recipe(Section):
     seed: NonNegativeInt = 0
     data: DataSettings = DataSettings()
+    #: A checkpoint to fine-tune: a run's folder, its model or a Hub repo. Its sizes replace the recipe's.
+    parent: Path | str | None = None
     #: Cross-validates: this many models, each scored on the patients that it did not see.
     folds: Annotated[int, Field(ge=2, le=100)] | None = None
     #: Existing scores to report beside the model, by name.
@@ -372,6 +375,11 @@ class Recipe(Section):
     calibration: Calibration = Calibration()
     baselines: Baselines = Baselines()
     evaluation: Evaluation = Evaluation()
+
+    @field_validator("parent")
+    @classmethod
+    def _folder_or_repo(cls, parent: Path | str | None) -> Path | str | None:
+        return Path(parent) if parent and Path(parent).exists() else parent
 
     @field_validator("folds")
     @classmethod

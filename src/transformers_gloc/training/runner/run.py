@@ -9,6 +9,7 @@ from ..plan import plan
 from ..recipe import RECIPE_FILE, RUN_MARKER
 from ..settings import Recipe
 from ..stages.comparators import with_comparators
+from ..stages.parent import fit_to_parent, keep_parents_patients_in_training, with_parent
 from .folds import check_folds, cross_validate
 from .scheduler import Layout, Runner
 from .workspace import Workspace
@@ -27,10 +28,15 @@ def run_recipe(source: Any, out: Path, recipe: Recipe, until: str = "evaluation"
     """
     check_folds(out, recipe)
     recipe = recipe.model_copy(update={"data": without_scores(recipe.data, recipe.comparators, source)})
-    workspace = Workspace(recipe, out)
+    workspace = Workspace(recipe := fit_to_parent(recipe, out), out)
+
+    def check_data() -> None:
+        keep_parents_patients_in_training(workspace)
+        refuse_leakage(workspace.dataset)
+
     if recipe.folds:
         cross_validate(source, workspace, LAYOUT, until, run_recipe)
     else:
-        stages = with_comparators(plan(recipe), recipe, source)
-        Runner(workspace, out, recipe, stages, LAYOUT).run(source, until, lambda: refuse_leakage(workspace.dataset))
+        stages = with_comparators(with_parent(plan(recipe), recipe), recipe, source)
+        Runner(workspace, out, recipe, stages, LAYOUT).run(source, until, check_data)
     return workspace

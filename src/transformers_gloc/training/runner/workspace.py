@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 from ...data import PreparedDataset
 from ...distributed import on_main
 from ...errors import InputError
+from ...evaluation.seen_patients import splits_digest
 from ...inference.adaptation import site_of
 from ...models import GlocEhrConfig, GlocEhrForCausalLM, GlocEhrProcessor
 from ...models.description_backbone import copy_description_backbone
@@ -21,6 +22,7 @@ from ..code_trees import Ancestry, find_ancestry
 from ..examples.augmentation import augment
 from ..examples.sampling import by_length, draw, examples_a_step
 from ..examples.store import Case, CaseStore, prevalence
+from ..parent import Parent
 from ..settings import Augmentation, Loop, Recipe
 
 
@@ -41,6 +43,11 @@ class Workspace:
     @cached_property
     def dataset(self) -> PreparedDataset:
         return PreparedDataset(self.out / "data")
+
+    @cached_property
+    def parent(self) -> Parent | None:
+        """The checkpoint that this run is fine-tuned from."""
+        return Parent(self.folder("parent")) if self.recipe.parent else None
 
     @cached_property
     def store(self) -> CaseStore:
@@ -73,15 +80,15 @@ class Workspace:
             templates=settings.templates if questions else (),
             horizons=settings.horizons if questions else (),
             template_prevalence=prevalence(questions) if questions else 0.5,
-            open_questions=self.recipe.backbone.name is not None,
-            data_terms=self.dataset.terms,
+            open_questions=self.parent.processor.open_questions if self.parent else bool(self.recipe.backbone.name),
+            data_terms=self.parent.terms_with(self.dataset.terms) if self.parent else self.dataset.terms,
         )
 
     def model_settings(self) -> dict[str, Any]:
         """The fields that the recipe and the data add to the backbone's config."""
         encoder, width = self.recipe.encoder, AutoConfig.from_pretrained(self.backbone).hidden_size
         name = self.recipe.backbone.name
-        return {
+        settings = {
             **self.processor.model_settings(),
             **self.recipe.interface.model_dump(),
             **(self.ancestry.model_settings() if self.ancestry else {}),
@@ -94,12 +101,14 @@ class Workspace:
             "ehr_id_dropout": encoder.id_dropout,
             "trained_on": self.dataset.name,
             "site_fingerprint": site_of(self.dataset),
+            "training_splits": {site_of(self.dataset): splits_digest(self.dataset)},
             "data_terms": self.dataset.terms,
             "data_origins": [asdict(self.dataset.origin)],
             "source_reading": self.dataset.reading,
             # A relative folder could not be told from a Hub name, once the working directory has changed.
             "description_backbone": str(Path(name).resolve()) if name and Path(name).is_dir() else name,
         }
+        return self.parent.model_settings(settings) if self.parent else settings
 
     def config(self, **changes: Any) -> GlocEhrConfig:
         backbone, settings = AutoConfig.from_pretrained(self.backbone), self.model_settings() | changes

@@ -8,6 +8,7 @@ from transformers import AutoTokenizer, Qwen3Config, Qwen3ForCausalLM, TrainingA
 from ...data.aggregates import patient_numbers
 from ...distributed import on_main
 from ...errors import InputError
+from ...inference.adaptation import load_description_backbone
 from ...models.response_format import NO, YES, ResponseFormat, pad_left
 from ..examples.hospital_course import CONCEPT_PROMPT, COURSE_PROMPT, compose_course
 from ..examples.questions import fixed_phrases
@@ -30,6 +31,10 @@ def build_backbone(workspace: Workspace, folder: Path) -> None:
             AutoTokenizer.from_pretrained(settings.name)
         except (OSError, ValueError) as error:
             raise InputError(f"The backbone {settings.name} could not be loaded: {error}") from None
+        return
+    if parent := workspace.parent:
+        on_main(load_description_backbone(parent.model).save_pretrained)(folder)
+        on_main(parent.processor.tokenizer.save_pretrained)(folder)
         return
     if settings.hidden_size % (2 * settings.num_heads):
         raise InputError("backbone.hidden_size must be a multiple of twice backbone.num_heads.")

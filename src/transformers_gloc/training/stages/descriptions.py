@@ -18,7 +18,11 @@ def build_descriptions(workspace: Workspace, folder: Path) -> None:
     size = workspace.config().ehr_description_size
     backbone = AutoModel.from_pretrained(workspace.backbone, dtype=torch.float32).to(processes().device)
     states = embed_texts(backbone, workspace.processor.tokenizer, workspace.vocabulary.typed_descriptions())
-    centre, whitening = fit_whitening(states, size, workspace.recipe.descriptions.shrinkage)
+    if workspace.parent:
+        encoder = workspace.parent.model.model.ehr_encoder
+        centre, whitening = encoder.description_centre.cpu(), encoder.whitening.cpu()
+    else:
+        centre, whitening = fit_whitening(states, size, workspace.recipe.descriptions.shrinkage)
     table = whiten(states, centre, whitening)
     save_file({"descriptions": table, "description_centre": centre, "whitening": whitening}, folder / DESCRIPTIONS_FILE)
 

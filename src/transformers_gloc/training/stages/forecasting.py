@@ -81,6 +81,8 @@ def fit_forecaster(
     forecaster = EhrForecaster(GlocEhrConfig(**_model_settings(workspace, targets, members), forecast_dropout=dropout))
     for number, member in enumerate(cast(list[ForecastNetwork], forecaster.members)):
         member.init_weights()
+        if workspace.parent:
+            workspace.parent.start_forecaster(member, number, targets)
         member.usual_hazards = torch.from_numpy(targets.usual_events).log()
         order = np.concatenate([random.permutation(len(train)) for _ in range(count // len(train) + 1)])[:count]
         loop = folder / (f"member_{number}" if number else "loop")
@@ -91,7 +93,8 @@ def fit_forecaster(
 
 
 def _model_settings(workspace: Workspace, targets: ForecastTargets, members: int) -> dict:
-    width = workspace.recipe.forecasting.hidden_size
+    is_inherited = workspace.parent and workspace.parent.processor.forecasts
+    width = workspace.parent.config.forecast_hidden_size if is_inherited else workspace.recipe.forecasting.hidden_size
     return {"forecast_shape": targets.shape, "forecast_members": members, "forecast_hidden_size": width}
 
 
@@ -103,6 +106,8 @@ def add_forecaster(workspace: Workspace, model: GlocEhrForCausalLM, processor: G
         processor.templates, processor.horizons = questions.templates, questions.horizons
         model.config.update(_model_settings(workspace, processor.forecasts, len(forecaster.members)))
         model.model.forecaster = forecaster.to(model.device)
+    elif workspace.parent:
+        workspace.parent.keep_forecaster(model, processor)
 
 
 def load_forecaster(workspace: Workspace) -> tuple[ForecastTargets, EhrForecaster]:
@@ -124,6 +129,8 @@ def make_examples(workspace: Workspace) -> tuple[ForecastTargets, BySplit] | Non
         return None
     candidates, occurrences = find_targets(dataset, workspace.vocabulary, sample)
     targets = ForecastTargets(candidates, workspace.vocabulary.num_concepts, *_fit_grid(workspace, sample))
+    if workspace.parent:
+        workspace.parent.restore_grid(targets)
     count = min(len(subjects["train"]), settings.moments)
     a_patient, courses = min(settings.moments_a_patient, settings.moments / count), [each.course for each in sample]
     builder = ExampleBuilder(

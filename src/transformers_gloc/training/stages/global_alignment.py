@@ -19,6 +19,8 @@ def align_globally(workspace: Workspace, folder: Path) -> None:
     settings, text = workspace.recipe.global_alignment, workspace.processor.format
     encoder = load_classifier(workspace).ehr_encoder
     model = GlocEhrForCausalLM.from_backbone(workspace.backbone, **workspace.model_settings(), explains=False)
+    if workspace.parent:
+        workspace.parent.copy_into(model, workspace.vocabulary)
     model.model.ehr_encoder.load_state_dict(encoder.state_dict())
     model.model.selector.finding_text = workspace.processor.finding_text(model.config.local_text_tokens)
     model.generation_config.update(eos_token_id=text.tokenizer.eos_token_id, pad_token_id=text.tokenizer.pad_token_id)
