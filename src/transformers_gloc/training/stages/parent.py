@@ -20,6 +20,7 @@ from ...inference.adaptation import load_description_backbone
 from ...inference.loading import checkpoint_name, load_pipeline
 from ...models import GlocEhrConfig
 from ...progress import say
+from ..parent import Parent
 from ..runner.scheduler import Stage
 from ..runner.stage_cache import read_stamp, write_stamp
 from ..runner.workspace import Workspace
@@ -58,6 +59,11 @@ def copy_parent(workspace: Workspace, folder: Path) -> None:
     load_description_backbone(ask.model)  # It embeds the new codes. If it is lost, that is said before any training.
     ask.model.save_pretrained(folder)
     ask.processor.save_pretrained(str(folder))
+    parent = Parent(folder)
+    shared = parent.tasks_among(workspace.dataset)
+    say(f"Tasks that the parent knows: {', '.join(shared) or 'none'}.")
+    if lost := [name for name, task in parent.processor.tasks.items() if task not in shared.values()]:
+        say(f"The new model will not answer {', '.join(lost)}, for which this source has no labels.")
 
 
 def keep_parents_patients_in_training(workspace: Workspace) -> None:
