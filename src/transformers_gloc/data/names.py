@@ -3,12 +3,12 @@
 import logging
 
 import duckdb
-import pyarrow.dataset
 
 from . import icd
 from .aggregates import MIN_PATIENTS
 from .dataset import PreparedDataset
 from .etl.codes import from_code, tell_apart, tidy
+from .io.database import parquet
 from .spelling import milestone_of, sex_of
 
 #: The formats in which a code is named by a table of codes, and never by the row of an event.
@@ -45,8 +45,7 @@ def storable_names(dataset: PreparedDataset) -> dict[str, str]:
 def _rare_codes(dataset: PreparedDataset) -> list[str]:
     """These may be named by their own rows. A model can still hold one, as the ancestor of a common code."""
     with duckdb.connect(config={"temp_directory": ""}) as db:
-        db.register("events", pyarrow.dataset.dataset(dataset.event_files))
         db.register("patients", dataset.patients())
-        query = """SELECT code FROM events JOIN patients USING (subject_id) GROUP BY code
-                   HAVING count(DISTINCT patient_id) < ? ORDER BY code"""
+        query = f"""SELECT code FROM {parquet(*dataset.event_files)} JOIN patients USING (subject_id) GROUP BY code
+                    HAVING count(DISTINCT patient_id) < ? ORDER BY code"""
         return [code for (code,) in db.execute(query, [MIN_PATIENTS]).fetchall()]

@@ -1,11 +1,12 @@
 """The forecaster on the held-out cases of a user's outcomes that have a duration."""
 
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from ..data import PreparedDataset
-from ..inference.batching import batch_size, read_in_batches
+from ..inference.batching import batch_size, read_in_batches, take_snapshots
 from ..models import EhrQuestionAnsweringPipeline
 from ..models.forecast_targets import HORIZONS, OUTCOME
 from ..models.question_parsing import word_horizon
@@ -48,13 +49,13 @@ def forecast_outcome(
     ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, task: str, horizons: list[float]
 ) -> dict[tuple, list[float]]:
     """The risks at `horizons` of each held-out case with a known event, by its patient and time."""
-    answers, within = {}, [word_horizon(horizon) for horizon in horizons]
+    answers: dict[tuple, list[float]] = {}
+    questions = [ask.processor.find_task(event=task, within=word_horizon(hours)) for hours in horizons]
     for batch in read_in_batches(dataset, dataset.durations(task, "held_out"), batch_size(ask), f"{task}, forecasts"):
-        cases = {
-            (each.point.subject_id, each.point.prediction_time): ask.processor.timeline(each.record) for each in batch
-        }
-        known = {key: timeline for key, timeline in cases.items() if len(timeline.at(key[1]).events)}
-        asked = [{"record": timeline, "prediction_time": time} for (_, time), timeline in known.items()]
-        for key, own in zip(known, ask(asked, event=task, within=within, explain=False), strict=True):
-            answers[key] = [answer["probability"] for answer in own]
+        snapshots = take_snapshots(ask, batch)
+        by_case = zip(*(ask.queries(question, snapshots, explain=False) for question in questions), strict=True)
+        known = [(asked.point, queries) for asked, queries in zip(batch, by_case, strict=True) if all(queries)]
+        replies = ask.forward([query for _, queries in known for query in queries], explain=False)
+        risks = (reply.query.task.probability(reply.log_odds, reply.mode) for reply in replies)
+        answers |= {(point.subject_id, point.prediction_time): list(islice(risks, len(horizons))) for point, _ in known}
     return answers

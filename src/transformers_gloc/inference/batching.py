@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from itertools import chain, groupby, islice
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from ..models.answering import Query
 from ..models.ehr_events import Snapshot
 from ..models.ehr_tasks import TaskSpec
 from ..progress import progress
+from .timelines import read_timelines
 from .workers import count_workers, map_in_workers
 
 Result = TypeVar("Result")
@@ -101,11 +102,10 @@ def _batches(dataset: PreparedDataset, points: pa.Table, size: int) -> Iterator[
 
 def take_snapshots(ask: EhrQuestionAnsweringPipeline, batch: list[Asked]) -> list[Snapshot]:
     """Each case's snapshot. A record is read once for all of its patient's cases in the batch."""
-    snapshots = []
-    for _, group in groupby(batch, lambda asked: asked.point.subject_id):
-        timeline = ask.processor.timeline((cases := list(group))[0].record)
-        snapshots += [timeline.at(asked.point.prediction_time) for asked in cases]
-    return snapshots
+    records, processor = {asked.point.subject_id: asked.record for asked in batch}, ask.processor
+    timelines = read_timelines(records.values(), processor.vocabulary, processor.current_stay_only)
+    timeline_of = dict(zip(records, timelines, strict=True))
+    return [timeline_of[asked.point.subject_id].at(asked.point.prediction_time) for asked in batch]
 
 
 def preprocess(

@@ -55,6 +55,12 @@ class Reading:
         found = np.array([number for event in events for number in _find(vocabulary, *event)], dtype=np.int32)
         return cls(given, record, vocabulary, found[::2][event_of], found[1::2][event_of], is_milestone)
 
+    def __getitem__(self, rows: slice) -> "Reading":
+        record = self.record[rows]
+        converted = record if self.converted is self.record else self.converted[rows]
+        is_milestone = {kind: flags[rows] for kind, flags in self.is_milestone.items()}
+        return Reading(record, converted, self.vocabulary, self.concept[rows], self.fault[rows], is_milestone)
+
     def unread(self, rows: np.ndarray) -> list[dict[str, Any]]:
         """The `code`, `unit`, `reason` and `count` of what could not be used, the most frequent first."""
         counts = Counter(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, time
-from itertools import count, repeat
+from itertools import compress, count, repeat
 from typing import Any
 
 import numpy as np
@@ -91,6 +91,15 @@ class Record:
             end=as_times(filled["end"], "end")[0] if "end" in filled else np.full(size, "NaT", TIME),
             zones=zones,
         )
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Record":
+        """A slice of the rows, or those where a mask is true."""
+
+        def part(cells: Any) -> Any:
+            is_masked_list = isinstance(cells, list) and isinstance(rows, np.ndarray)
+            return list(compress(cells, rows)) if is_masked_list else cells[rows]  # type: ignore[arg-type]
+
+        return Record(**{name: cells if name == "zones" else part(cells) for name, cells in vars(self).items()})
 
     def converted(self, conversions: Mapping[tuple[str, str], tuple[str, float, float]]) -> "Record":
         """A copy in which the numbers of each code and unit in `conversions` have its new unit, scale and offset."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import compress, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -97,14 +97,9 @@ class EvidenceCase:
 
     def _read_again(self, snapshot: Snapshot, without: list[int]) -> Events:
         record = snapshot.timeline.reading.record
-        is_kept = ~np.isin(np.arange(len(record.time)), without)
-        columns: dict[str, Any] = {
-            name: column[is_kept] if isinstance(column, np.ndarray) else list(compress(column, is_kept))
-            for name, column in vars(record).items()
-            if isinstance(column, np.ndarray | list)
-        }
+        rest = record[~np.isin(np.arange(len(record.time)), without)]
         # The record's times and the snapshot's are on one clock by now.
-        return self.processor.cut(replace(record, **columns, zones={False}), snapshot.time).events
+        return self.processor.cut(replace(rest, zones={False}), snapshot.time).events
 
     @cached_property
     def _all_positions(self) -> Positions:

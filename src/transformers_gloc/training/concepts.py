@@ -7,9 +7,9 @@ from pathlib import Path
 
 import duckdb
 import pyarrow as pa
-import pyarrow.dataset
 
 from ..data import PreparedDataset
+from ..data.io.database import parquet
 from ..data.names import storable_names
 from ..errors import InputError
 from ..models.ehr_spelling import BIRTH, DEATH, DISCHARGE, milestone_of, parse_result
@@ -34,7 +34,7 @@ def find_concepts(dataset: PreparedDataset, min_patients: int, scratch: Path) ->
                 rows[code].append(tuple(rest))
             return rows
 
-        codes = shared("", "true", 'count("end") > 0')
+        codes = shared("", "true", "sum(ends) > 0")
         texts = shared(
             r"regexp_replace(lower(text), '\s+', ' ', 'g'),",
             f"number IS NULL AND length(text) BETWEEN 1 AND {MAX_VALUE_LENGTH}",
@@ -44,12 +44,13 @@ def find_concepts(dataset: PreparedDataset, min_patients: int, scratch: Path) ->
         units = shared(
             "unit,",
             "number IS NOT NULL",
-            f"count(DISTINCT number) <= {FEW_VALUES}, 2 * count(coalesce(range_low, range_high)) > count(*)",
+            f"""count(DISTINCT number) <= {FEW_VALUES} AND isfinite(max(number)),
+                2 * sum(if(coalesce(range_low, range_high) IS NULL, 0, times)) > sum(times)""",
         )
         ranges = shared(
             "unit, range_low, range_high,",
             "number IS NOT NULL AND coalesce(range_low, range_high) IS NOT NULL",
-            "count(*)",
+            "sum(times)",
         )
     types = {row["code"]: row["type"] for row in dataset.codes().to_pylist()}
     for code, [(has_ends,)] in codes.items():
@@ -75,10 +76,25 @@ def find_concepts(dataset: PreparedDataset, min_patients: int, scratch: Path) ->
 
 
 def _create_events(db: duckdb.DuckDBPyConnection, dataset: PreparedDataset, names: dict[str, str]) -> None:
-    """Create the view `events`: the training events, read as `Record` reads them, with each unit in one spelling."""
+    """Create the table `events`: the training events, read as `Record` reads them, with each unit in one spelling.
+
+    A row stands for a patient's like events, `times` in all. So that there are few, the numbers of a test that has
+    more than `FEW_VALUES` are all written as infinity.
+    """
     if not (files := dataset.event_files_of("train")):
         raise InputError("The source has no training patients.")
-    db.register("stored", pyarrow.dataset.dataset(files))
+    db.execute(f"""
+        CREATE TEMPORARY TABLE stored AS
+        WITH written AS NOT MATERIALIZED (
+            SELECT *, if(isfinite(numeric_value), numeric_value, NULL) AS number FROM {parquet(*files)}
+        ), varied AS (
+            SELECT code, unit, true AS is_varied FROM written GROUP BY ALL HAVING count(DISTINCT number) > {FEW_VALUES}
+        )
+        SELECT subject_id, written.code, written.unit, text_value, range_low, range_high, count(*) AS times,
+               if(is_varied AND number IS NOT NULL, 'inf'::FLOAT, number) AS number, count("end") AS ends
+        FROM written LEFT JOIN varied ON varied.code = written.code AND varied.unit IS NOT DISTINCT FROM written.unit
+        GROUP BY ALL
+    """)
     db.register("patients", dataset.patients())
 
     usual: dict[tuple[str, str], str] = {}
@@ -102,10 +118,10 @@ def _create_events(db: duckdb.DuckDBPyConnection, dataset: PreparedDataset, name
     fields = [("text_value", pa.string()), ("bound", pa.float32()), ("comparator", pa.string())]
     db.register("results", pa.Table.from_pylist(results, pa.schema(fields)))
     db.execute("""
-        CREATE TEMPORARY VIEW events AS
+        CREATE TEMPORARY TABLE events AS
         SELECT patient_id, trim(stored.code) AS code, coalesce(units.unit, '') AS unit, trim(text_value) AS text,
-               if(isfinite(numeric_value), numeric_value, bound) AS number, coalesce(comparator, '') AS comparator,
-               range_low, range_high, "end"
+               coalesce(number, bound) AS number, coalesce(comparator, '') AS comparator,
+               range_low, range_high, times, ends
         FROM stored JOIN patients USING (subject_id) LEFT JOIN results USING (text_value)
         LEFT JOIN units ON units.code = stored.code AND written = lower(trim(stored.unit))
     """)
