@@ -57,7 +57,10 @@ def read_as_text(backbone: torch.nn.Module, workspace: Workspace, records: list,
 
 def against_text(workspace: Workspace, ask: EhrQuestionAnsweringPipeline, device: str) -> list[dict]:
     backbone = AutoModelForCausalLM.from_pretrained(workspace.backbone, dtype=ask.model.dtype).to(device)
-    records, codes = sorted(raw_records(workspace, RECORDS), key=lambda pair: len(pair[0])), workspace.dataset.codes()
+    records, codes = (
+        sorted(raw_records(workspace.dataset, RECORDS), key=lambda pair: len(pair[0])),
+        workspace.dataset.codes(),
+    )
     names = dict(zip(codes["code"].to_pylist(), codes["description"].to_pylist(), strict=True))
     writers = {
         "every event": lambda record, _: every_event(record, names),
@@ -76,7 +79,7 @@ def against_text(workspace: Workspace, ask: EhrQuestionAnsweringPipeline, device
 
 
 def against_separate_calls(workspace: Workspace, ask: EhrQuestionAnsweringPipeline, recipe: str, device: str) -> dict:
-    records, template = raw_records(workspace, 3), ask.processor.templates[0]
+    records, template = raw_records(workspace.dataset, 3), ask.processor.templates[0]
     cases = [{"question": fill_template(template, test, "low", 24)} for test in workspace.vocabulary.tests]
     cases = [{"task": TASK}, *cases[: QUESTIONS - 1]]
     jobs = {

@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 
-from transformers_gloc.data import prepare
+from transformers_gloc.data import PreparedDataset, prepare
 from transformers_gloc.data.simulator import simulate
 from transformers_gloc.errors import InputError
 from transformers_gloc.training.recipe import load_recipe
@@ -58,13 +58,13 @@ def source_of(records: str, scratch: Path) -> tuple[Path, dict]:
     return events, {"labels": {TASK: labels}, "questions": questions, "terms": "simulated"}
 
 
-def raw_records(workspace: Workspace, count: int) -> list[tuple[pa.Table, datetime]]:
+def raw_records(dataset: PreparedDataset, count: int) -> list[tuple[pa.Table, datetime]]:
     """The first `count` training cases of the task, each as its MEDS rows up to its prediction time, and that time."""
-    labels = workspace.dataset.labels(TASK, "train").slice(0, count).to_pylist()
+    labels = dataset.labels(TASK, "train").slice(0, count).to_pylist()
     times = {row["subject_id"]: row["prediction_time"] for row in labels}
     return [
         (record.filter(pc.field("time").is_null() | (pc.field("time") <= times[subject])), times[subject])
-        for subject, record in workspace.dataset.records(times)
+        for subject, record in dataset.records(times)
     ]
 
 

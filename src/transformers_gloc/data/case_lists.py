@@ -19,6 +19,7 @@ from .settings import DataSettings
 
 CASE_COLUMNS = {"source_id|subject_id|patient_id|person_id": Kind.ID, "prediction_time|time": Kind.TIME}
 MAX_CASES = 50_000_000
+SILENCE = np.timedelta64(24, "h")
 
 
 def read_cases(file: Path, dataset: PreparedDataset, settings: DataSettings, scratch: Path) -> pa.Table:
@@ -41,12 +42,16 @@ def read_cases(file: Path, dataset: PreparedDataset, settings: DataSettings, scr
 
 
 def stay_spans(dataset: PreparedDataset) -> pa.Table:
-    """`subject_id, start, until` of each stay: until its end or a death or, while it is open, the last event."""
+    """`subject_id, start, until` of each stay: until its end, a death or the end of observation.
+
+    An open stay that has had no event for `SILENCE` by then may lack only its discharge, and ends at its last event.
+    """
     stays = pq.read_table(dataset.path / "metadata" / "stays.parquet", columns=["subject_id", "start", "end", "until"])
     is_open, until = stays["end"].is_null().to_numpy(), stays["until"].to_numpy().copy()
     subjects = stays["subject_id"].to_numpy()
     last = {subject: pc.max(record["time"]).as_py() for subject, record in dataset.records(subjects[is_open])}
-    until[is_open] = np.fmin(until[is_open], np.array([last.get(s) for s in subjects[is_open].tolist()], until.dtype))
+    seen = np.array([last.get(subject) for subject in subjects[is_open].tolist()], until.dtype)
+    until[is_open] = np.where(until[is_open] - seen > SILENCE, seen, until[is_open])
     spans = pa.table({"subject_id": stays["subject_id"], "start": stays["start"], "until": until})
     return spans.filter(pc.field("start") <= pc.field("until")).sort_by([("start", "ascending")])
 
