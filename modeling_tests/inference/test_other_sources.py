@@ -16,7 +16,7 @@ from transformers_gloc.evaluation.seen_patients import seen_subjects, splits_dig
 from transformers_gloc.inference.adaptation import adapt, site_of
 from transformers_gloc.inference.units import learn_source_units, learn_units
 from transformers_gloc.models import EhrQuestionAnsweringPipeline
-from transformers_gloc.models.ehr_events import take_snapshot
+from transformers_gloc.models.ehr_events import Timeline
 from transformers_gloc.models.ehr_vocabulary import VOCABULARY_FILE, EhrVocabulary
 
 
@@ -52,7 +52,7 @@ def test_a_converted_row_is_read_as_the_same_row_in_the_known_unit():
 
     def read(*results):
         rows = [tiny.event(hour, "SODIUM", *result[:1], **result[1]) for hour, result in enumerate(results)]
-        snapshot = take_snapshot(rows, None, vocabulary)
+        snapshot = Timeline.of(rows, vocabulary).at()
         return snapshot.events.value.tolist(), snapshot.events.side.tolist(), snapshot.unread
 
     micro = {"unit": "µmol/L"}
@@ -82,7 +82,7 @@ def test_a_unit_of_the_training_source_is_saved_unless_it_is_rare(tmp_path, conv
     learn_source_units(vocabulary := tiny.vocabulary(), hospital(tmp_path, converted))
     vocabulary.save(tmp_path)
     loaded = EhrVocabulary.load(tmp_path / VOCABULARY_FILE)
-    values = take_snapshot([tiny.event(0, "LACTATE", 2500, unit="umol/l")], None, loaded).events.value
+    values = Timeline.of([tiny.event(0, "LACTATE", 2500, unit="umol/l")], loaded).at().events.value
     np.testing.assert_equal(values, [2.5 if is_saved else np.nan])
 
 

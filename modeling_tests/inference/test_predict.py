@@ -86,15 +86,17 @@ def test_workers_give_the_answers_of_one_process_in_its_order(tiny_run, predict,
         assert rows == expected and probabilities[0] == pytest.approx(probabilities[1], abs=1e-4)
 
 
-def test_an_open_stay_is_followed_to_its_last_event(tmp_path):
+def test_an_open_stay_is_followed_to_the_end_of_the_source_unless_it_has_fallen_silent(tmp_path):
     from transformers_gloc import prepare
 
     rows = ["subject_id,time,code", "1,2020-01-01 08:00,HOSPITAL_ADMISSION", "1,2020-01-01 10:30,LACTATE"]
+    rows += ["9,2020-03-01 07:00,HOSPITAL_ADMISSION", "9,2020-03-01 07:30,LACTATE"]
     for patient in range(2, 9):
         rows += [f"{patient},2020-03-01 08:00,HOSPITAL_ADMISSION", f"{patient},2020-03-01 09:00,HOSPITAL_DISCHARGE"]
     (tmp_path / "events.csv").write_text("\n".join(rows))
     cases = cases_through_stays(prepare(tmp_path / "events.csv", tmp_path / "data"), timedelta(hours=1)).to_pylist()
     assert [case["prediction_time"].hour for case in cases if case["subject_id"] == 1] == [8, 9, 10]
+    assert {7, 8, 9} <= {case["prediction_time"].hour for case in cases if case["subject_id"] == 9}
 
 
 def test_cases_come_from_a_file_as_people_save_it(tiny_run, predict, tmp_path):

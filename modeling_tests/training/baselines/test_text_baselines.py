@@ -9,7 +9,7 @@ from transformers import AutoModel, AutoTokenizer
 from modeling_tests import tiny
 from transformers_gloc.errors import InputError
 from transformers_gloc.evaluation.predictions import read_predictions
-from transformers_gloc.models.ehr_events import take_snapshot
+from transformers_gloc.models.ehr_events import Timeline
 from transformers_gloc.training.baselines import text, train_baselines
 from transformers_gloc.training.baselines.embeddings import RecordEmbedder
 from transformers_gloc.training.baselines.text import serialize
@@ -55,7 +55,7 @@ def test_a_record_is_written_once_a_concept_with_the_latest_first():
         tiny.event(midnight + 40, "ANEMIA"),
     ]
     vocabulary = tiny.vocabulary()
-    events = take_snapshot(record, record[-2]["time"], vocabulary).events
+    events = Timeline.of(record, vocabulary).at(record[-2]["time"]).events
     assert serialize(events, vocabulary).splitlines() == [
         "Patient:",
         "- Age, typical for the cohort: 60",

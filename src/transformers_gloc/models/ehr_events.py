@@ -250,13 +250,6 @@ class Timeline:
         )
 
 
-def take_snapshot(
-    rows: Any, prediction_time: Any, vocabulary: EhrVocabulary, current_stay_only: bool = False
-) -> Snapshot:
-    """One snapshot of a record. For several, make its `Timeline` once."""
-    return Timeline.of(rows, vocabulary, current_stay_only).at(prediction_time)
-
-
 def _ends_before_start(record: Record) -> np.ndarray:
     """Such a drug is an order that was cancelled. An end of over a year earlier is only a placeholder."""
     if not (has_end := ~np.isnat(record.end)).any():

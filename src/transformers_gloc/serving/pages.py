@@ -17,7 +17,6 @@ from ..errors import InputError
 from ..evaluation.reports.case_page import page_values
 from ..evaluation.reports.formatting import percent, readable
 from ..evaluation.reports.templates import environment
-from ..inference.batching import find_question
 from ..inference.explain import CaseExplainer
 from ..models import EhrQuestionAnsweringPipeline, RecordError
 from .batcher import Batcher
@@ -26,6 +25,7 @@ from .patient_list import PatientList
 PATIENTS_A_PAGE, EXAMPLES_A_KIND = 50, 30
 #: A list that takes longer to score shows its progress instead, and reloads itself.
 SECONDS_TO_WAIT = 2
+EXAMPLE_HORIZONS = {"outcome": "1y", "admission": "30d"}
 Order = Literal["risk", "-risk", "patient", "-patient", "time", "-time"]
 
 
@@ -44,14 +44,17 @@ def _address(path: str, **query: Any) -> str:
 
 
 def example_forecasts(ask: EhrQuestionAnsweringPipeline) -> list[str]:
-    """Questions to pick from, in the model's own words: some of each kind of event that it can forecast."""
+    """Questions to pick from, some of each kind of event that the model can forecast."""
     names, worded = ask.processor.forecasts.names if ask.processor.forecasts else {}, []
     for kind, events in sorted(names.items(), key=lambda item: item[0] != "test"):
         for event in events[:EXAMPLES_A_KIND]:
-            question = f"Will {event} be high within 24 hours?" if kind == "test" else None
             with suppress(RecordError):
-                keywords = {"question": question} if question else {"event": event, "within": "24h"}
-                worded.append(find_question(ask, {"question": find_question(ask, keywords).question}).question)
+                if kind == "test":
+                    question = f"Will {event} be high within 24 hours?"
+                else:
+                    question = ask.processor.find_task(event=event, within=EXAMPLE_HORIZONS.get(kind, "24h")).question
+                ask.processor.find_task(question=question)
+                worded.append(question)
     return worded
 
 
