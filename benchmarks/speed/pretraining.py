@@ -59,7 +59,7 @@ def training(model: nn.Module, pairs: list, size: int, collate: Callable, device
 
 
 def compare_on(workspace: Workspace, size: int, layers: int, device: str) -> dict:
-    config, stays, settings = workspace.config(), workspace.store.stays("train"), workspace.recipe.encoder
+    config, stays, settings = workspace.config(summary=False), workspace.store.stays("train"), workspace.recipe.encoder
     config.ehr_num_hidden_layers, collate = layers, partial(collate_masked, workspace)
     drawn = draw(stays, BUCKETS * size, workspace.recipe.seed, lambda case: case.task)
     scheduled = workspace.schedule(stays, settings.model_copy(update={"batch_size": size}), BUCKETS)

@@ -1,59 +1,56 @@
 import numpy as np
+import pandas as pd
+import pytest
 import torch
 from safetensors.torch import load_file
-from sklearn.metrics import roc_auc_score
 
-from modeling_tests import tiny
+from transformers_gloc.errors import InputError
 from transformers_gloc.models.ehr_positions import pad_positions
-from transformers_gloc.training.examples.augmentation import mix
-from transformers_gloc.training.examples.store import Case
+from transformers_gloc.models.modeling_ehr_encoder import mean_state
 from transformers_gloc.training.recipe import load_recipe
 from transformers_gloc.training.runner.run import run_recipe
-from transformers_gloc.training.stages.distillation import Collator, grow_trees
+from transformers_gloc.training.stages.teaching import OUT_OF_FOLD_FILE, gather_cohort
 from transformers_gloc.training.stages.warmup import CLASSIFIER_FILE, load_classifier
-from transformers_gloc.training.teachers.trees import TreeTeacher
 
 
-def test_a_mixture_takes_each_concept_whole_from_one_record(processor):
-    own, other = (processor.cut(tiny.record(seed)).events for seed in (1, 4))
-    origins = set()
-    for seed in range(20):
-        mixed = mix(own, other, np.random.default_rng(seed))
-        assert (np.diff(mixed.concept) >= 0).all()
-        for concept in np.unique(mixed.concept[~np.isnan(mixed.value)]):
-            values = [events.value[events.concept == concept].tolist() for events in (own, other, mixed)]
-            origins.add(values.index(values[-1]))
-    assert origins == {0, 1}
+def test_every_patient_outside_the_held_out_split_teaches_and_lies_in_one_fold(tiny_run):
+    cohort, fold_of = gather_cohort(tiny_run), {}
+    for task in cohort.tasks:
+        assert {case.split for case in task.cases} == {"train", "tuning"}
+        for case, fold in zip(task.cases, task.folds, strict=True):
+            assert fold_of.setdefault(case.subject_id, fold) == fold
+    assert set(fold_of.values()) == set(range(cohort.folds))
 
 
-def test_the_trees_learn_from_ranks_and_ignore_a_concept_that_they_never_saw(processor):
-    def positions(lactate, *more):
-        return processor.positions(processor.cut([tiny.event(1, "LACTATE", lactate), *more], tiny.CUT).events)
-
-    values = np.random.default_rng(0).uniform(0, 10, 600)
-    cases = [Case(n, n, tiny.CUT, "train", 24, "mortality", bool(value > 7)) for n, value in enumerate(values)]
-    trees = TreeTeacher([positions(value) for value in values], cases, seed=0)
-    assert roc_auc_score(values > 7, trees.log_odds([positions(value) for value in values])) > 0.98
-    plain, with_more = trees.log_odds([positions(8), positions(8, tiny.event(2, "GOUT"))])
-    assert plain == with_more > 0
-
-
-def test_the_student_moves_toward_its_teachers_and_becomes_the_models_encoder(run_copy, tiny_recipe):
-    longer = "distillation={max_steps: 100, batch_size: 16, lightgbm_share: 1, encoders: 1, learning_rate: 0.01}"
-    run = run_recipe(
-        None, run_copy, load_recipe(tiny_recipe, ["warmup.learning_rate=0.05", longer]), "global_alignment"
-    )
-    batch = Collator(run, grow_trees(run))([(case, 1) for case in run.store.labelled("train")[::5]])
-    targets, is_asked = batch.pop("tree_log_odds"), batch.pop("is_asked")
-    before, after = (
-        (load_classifier(run, s)(**batch) - targets)[is_asked].square().mean() for s in ("warmup", "distillation")
-    )
-    assert after < 0.8 * min(before, targets[is_asked].var())
-    inputs = pad_positions([run.positions(run.store.cases[0])])
-    encoders = load_classifier(run).ehr_encoder, run.load_model("global_alignment").model.ehr_encoder
-    torch.testing.assert_close(*(encoder(**inputs) for encoder in encoders))
+@pytest.mark.parametrize("common_concepts", [96, 0])
+def test_the_student_follows_its_teachers_and_becomes_the_models_encoder(run_copy, tiny_recipe, common_concepts):
+    longer = "distillation={epochs: 99, max_steps: 120, batch_size: 32, encoders: 0, learning_rate: 0.01}"
+    recipe = load_recipe(tiny_recipe, [longer, f"distillation.common_concepts={common_concepts}"])
+    run = run_recipe(None, run_copy, recipe, "global_alignment")
+    cases = pd.read_parquet(run.folder("distillation") / OUT_OF_FOLD_FILE)
+    assert (cases.student - cases.teachers).pow(2).mean() < 0.7 * cases.teachers.var()
+    inputs = pad_positions([run.positions(case) for case in run.store.cases[:5]])
+    own, models = load_classifier(run).ehr_encoder, run.load_model("global_alignment").model.ehr_encoder
+    assert (models.summary is not None) == bool(common_concepts)
+    torch.testing.assert_close(own.mean_state(**inputs), mean_state(models(**inputs), inputs["ehr_attention_mask"]))
 
 
 def test_with_no_steps_the_warmed_up_encoder_is_kept(run_copy, tiny_recipe):
     run = run_recipe(None, run_copy, load_recipe(tiny_recipe, ["distillation.epochs=0"]), "distillation")
     torch.testing.assert_close(*(load_file(run.folder(s) / CLASSIFIER_FILE) for s in ("warmup", "distillation")))
+
+
+def test_distillation_with_no_teacher_is_refused(run_copy, tiny_recipe):
+    recipe = load_recipe(tiny_recipe, ["distillation={encoders: 0, summary_networks: 0, lightgbm_share: 0}"])
+    with pytest.raises(InputError, match="no teacher"):
+        run_recipe(None, run_copy, recipe, "distillation")
+
+
+def test_the_bank_gives_the_positions_that_the_pipeline_reads(tiny_run):
+    cohort = gather_cohort(tiny_run)
+    task, rows = cohort.tasks[0], np.arange(0, 40, 7)
+    banked = cohort.bank.tensors(cohort.bank.take(task.records[rows]))
+    direct = pad_positions([tiny_run.positions(task.cases[row]) for row in rows])
+    for name, tensor in direct.items():
+        mask = direct["ehr_attention_mask"]
+        torch.testing.assert_close(banked[name][mask], tensor[mask], rtol=0, atol=1e-3 * (name == "ehr_ages"))

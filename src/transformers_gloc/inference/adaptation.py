@@ -281,6 +281,8 @@ def add_concepts(ask: EhrQuestionAnsweringPipeline, concepts: list[Concept]) -> 
     for embedding in (encoder.id_embedding, *([encoder.value_embedding.tables] if encoder.value_embedding else [])):
         embedding.weight = nn.Parameter(insert(embedding.weight))
         embedding.num_embeddings += count
+    if encoder.summary:
+        encoder.summary.add_concepts(count)
     ask.processor.vocabulary = extended
     ask.model.config.update(ask.processor.model_settings())
     selector = ask.model.base_model.selector

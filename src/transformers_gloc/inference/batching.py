@@ -132,6 +132,18 @@ def answer_split(
     """
     labels = dataset.labels(task, split)
     labels = labels.take(np.sort(np.random.default_rng(0).permutation(len(labels))[:at_most]))
+    return answer_cases(ask, dataset, task, labels, modes, f"{task}, {split}")
+
+
+def answer_cases(
+    ask: EhrQuestionAnsweringPipeline,
+    dataset: PreparedDataset,
+    task: str,
+    cases: pa.Table,
+    modes: tuple[str, ...],
+    description: str,
+) -> Iterator[tuple[Point, TaskSpec, dict[str, float]]]:
+    """As `answer_split`, for the patients and times of `cases`."""
 
     def answer(batch: list[Asked]) -> list[tuple[Point, TaskSpec, dict[str, float]]]:
         known = [(asked.point, asked.query) for asked in preprocess(ask, batch, task=task) if asked.query]
@@ -141,7 +153,7 @@ def answer_split(
             for (point, query), *log_odds in zip(known, *by_mode, strict=True)
         ]
 
-    return chain.from_iterable(map_batches(ask, dataset, labels, f"{task}, {split}", answer))
+    return chain.from_iterable(map_batches(ask, dataset, cases, description, answer))
 
 
 def answer_labels(

@@ -1,10 +1,13 @@
-"""Platt maps from the model's log-odds to probabilities, fitted on a tuning split, and the cases that they hold for."""
+"""Platt maps from the model's log-odds to probabilities, and the cases that they hold for."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import ArrayLike
 from scipy.optimize import minimize
 from scipy.special import expit, logit
 
@@ -14,15 +17,18 @@ from ..models import EhrQuestionAnsweringPipeline, GlocEhrProcessor
 from ..models.ehr_events import Snapshot
 from ..models.ehr_tasks import TaskSpec
 from .adaptation import site_of
-from .batching import Point, answer_labels
-from .stay_calibration import calibrate_through_stay
+from .batching import Point, answer_cases, answer_labels
+from .stay_calibration import answer_through_stays, fit_through_stay
 
 MODES = ("direct", "reasoning")
+KEYS = ["subject_id", "prediction_time"]
 MIN_CASES_A_CLASS = 30
 MIN_SLOPE = 0.01
 THRESHOLD_LEEWAY = 0.5
 #: Chains are slow, and two numbers need no more cases than this.
 MAX_CHAINS = 5000
+#: The model's log-odds are related to its encoder's on this many cases. That needs no labels, and so few cases.
+RELATED_CASES = {"direct": 3000, "reasoning": 300}
 #: The time and the reading of this many tuning cases tell which cases a map holds for.
 MAX_SURVEYED = 20_000
 #: A task counts as asked at the point that it was calibrated for within this share of its hours since admission.
@@ -31,26 +37,29 @@ HOURS_TOLERANCE = 0.25
 FEW_UNKNOWN, OFTEN_MISSED = 0.1, 0.05
 
 
-def fit_platt(log_odds: Sequence[float], labels: Sequence[bool]) -> list[float]:
+def fit_platt(log_odds: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None) -> list[float]:
     """Slope and intercept, with Platt's smoothed targets. The slope is positive, so the order of cases is kept."""
-    scores, is_yes = np.array(log_odds), np.array(labels)
-    targets = np.where(is_yes, 1 - 1 / (is_yes.sum() + 2), 1 / ((~is_yes).sum() + 2))
+    is_yes = np.asarray(labels, bool)
+    counts = np.ones(len(is_yes)) if weights is None else np.asarray(weights, float)
+    yes, no = counts[is_yes].sum(), counts[~is_yes].sum()
+    return _fit_line(np.asarray(log_odds, float), np.where(is_yes, 1 - 1 / (yes + 2), 1 / (no + 2)), counts)
+
+
+def _fit_line(scores: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> list[float]:
+    shares = weights / weights.sum()
 
     def loss(parameters: np.ndarray) -> tuple[float, list[float]]:
         mapped = parameters[0] * scores + parameters[1]
-        errors = expit(mapped) - targets
-        return np.mean(np.logaddexp(0, mapped) - targets * mapped), [np.mean(errors * scores), errors.mean()]
+        errors = shares * (expit(mapped) - targets)
+        return shares @ (np.logaddexp(0, mapped) - targets * mapped), [errors @ scores, errors.sum()]
 
-    return minimize(loss, [1, 0], jac=True, bounds=[(MIN_SLOPE, None), (None, None)]).x.tolist()
+    return minimize(loss, [1, 0], jac=True, bounds=[(MIN_SLOPE, None), (None, None)], tol=1e-10).x.tolist()
 
 
 def calibrate_task(
     ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, task: str, modes: tuple[str, ...] = MODES
 ) -> TaskSpec:
-    """The task with a map for each mode, a threshold, and the point in the stay of the cases that fitted them.
-
-    The threshold is where the model's own answer turns, so that its evidence argues for the answer given, but no
-    further than `THRESHOLD_LEEWAY` log-odds from the prevalence.
+    """The task with a map for each mode, a threshold, and the point in the stay of the tuning cases that fitted them.
 
     With too few tuning cases, the map only undoes the balance of classes in training, and the task stays uncalibrated.
     """
@@ -58,19 +67,64 @@ def calibrate_task(
     spec = _scope(ask.processor, dataset, task, points)
     labels = [bool(point.label) for point in points]
     if min(labels.count(True), labels.count(False)) < MIN_CASES_A_CLASS:
-        prevalence = float(np.mean(dataset.labels(task, "train")["boolean_value"].to_numpy()))
-        platt = {mode: [1.0, float(logit(prevalence))] for mode in modes}
-        return replace(spec, platt=platt, threshold=prevalence, prevalence=prevalence, is_calibrated=False)
+        return _uncalibrated(spec, dataset, task, modes)
 
     platt, prevalence = {"direct": fit_platt(log_odds["direct"], labels)}, float(np.mean(labels))
     if "reasoning" in modes:
         points, log_odds = answer_labels(ask, dataset, task, "tuning", ("reasoning",), at_most=MAX_CHAINS)
         platt["reasoning"] = fit_platt(log_odds["reasoning"], [bool(point.label) for point in points])
-    _, turn = platt[modes[-1] if ask.model.config.answer_after_chain else "direct"]
-    threshold = expit(np.clip(turn, logit(prevalence) - THRESHOLD_LEEWAY, logit(prevalence) + THRESHOLD_LEEWAY))
-    spec = replace(spec, platt=platt, threshold=float(threshold), prevalence=prevalence)
-    through_stay = calibrate_through_stay(ask, dataset, task, spec)
-    return replace(spec, is_calibrated=True, site=site_of(dataset), through_stay=through_stay)
+    through_stay = answer_through_stays(ask, dataset, task, platt["direct"])
+    return _calibrated(ask, dataset, replace(spec, platt=platt, prevalence=prevalence), through_stay)
+
+
+def calibrate_out_of_fold(
+    ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, task: str, cases: pd.DataFrame
+) -> TaskSpec:
+    """As `calibrate_task`, for a distilled model whose tuning patients have trained it too.
+
+    `cases` holds each case's log-odds from the `teachers` that had not seen its patient, and from the `student`, which
+    gives the teachers' mean. The labels calibrate the former. The model's own log-odds are then mapped to the
+    student's probability, which no label enters, so it does not matter that the model has seen these patients.
+    """
+    standard = cases[cases.is_standard]
+    shuffled = standard.sample(frac=1, random_state=0).drop_duplicates(KEYS).set_index(KEYS)
+
+    def answer(mode: str) -> tuple[list[Point], np.ndarray]:
+        asked = pa.Table.from_pandas(shuffled[: RELATED_CASES[mode]].index.to_frame(index=False))
+        answers = list(answer_cases(ask, dataset, task, asked, (mode,), f"{task}, {mode}"))
+        return [point for point, *_ in answers], np.array([log_odds[mode] for *_, log_odds in answers])
+
+    direct = answer("direct")
+    spec = _scope(ask.processor, dataset, task, direct[0])
+    if standard.groupby("label").subject_id.nunique().min() < MIN_CASES_A_CLASS:
+        return _uncalibrated(spec, dataset, task, MODES)
+    (slope, intercept), platt = fit_platt(standard.teachers, standard.label, standard.weight), {}
+    for mode, (points, log_odds) in {"direct": direct, "reasoning": answer("reasoning")}.items():
+        own = shuffled.loc[[(point.subject_id, point.prediction_time) for point in points]]
+        platt[mode] = _fit_line(log_odds, expit(slope * own.student.to_numpy() + intercept), own.weight.to_numpy())
+    prevalence = float(np.average(standard.label, weights=standard.weight))
+    through_stay = cases[~cases.is_standard].assign(log_odds=lambda own: slope * own.teachers + intercept)
+    return _calibrated(ask, dataset, replace(spec, platt=platt, prevalence=prevalence), through_stay)
+
+
+def _uncalibrated(spec: TaskSpec, dataset: PreparedDataset, task: str, modes: tuple[str, ...]) -> TaskSpec:
+    prevalence = float(np.mean(dataset.labels(task, "train")["boolean_value"].to_numpy()))
+    platt = {mode: [1.0, float(logit(prevalence))] for mode in modes}
+    return replace(spec, platt=platt, threshold=prevalence, prevalence=prevalence, is_calibrated=False)
+
+
+def _calibrated(
+    ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, spec: TaskSpec, through_stay: pd.DataFrame
+) -> TaskSpec:
+    """`spec`, which has its maps and prevalence, with its threshold and its correction through the stay.
+
+    The threshold is where the model's own answer turns, so that its evidence argues for the answer given, but no
+    further than `THRESHOLD_LEEWAY` log-odds from the prevalence.
+    """
+    _, turn = spec.platt[list(spec.platt)[-1] if ask.model.config.answer_after_chain else "direct"]
+    threshold = expit(np.clip(turn, *logit(spec.prevalence) + np.array([-THRESHOLD_LEEWAY, THRESHOLD_LEEWAY])))
+    correction = fit_through_stay(through_stay, dataset, spec)
+    return replace(spec, threshold=float(threshold), is_calibrated=True, site=site_of(dataset), through_stay=correction)
 
 
 def _scope(processor: GlocEhrProcessor, dataset: PreparedDataset, task: str, points: list[Point]) -> TaskSpec:

@@ -1,6 +1,7 @@
 """Calibration throughout a stay: a correction of a task's standard map that changes smoothly with the hour."""
 
 import numpy as np
+import pandas as pd
 from scipy.optimize import minimize
 from scipy.special import expit
 
@@ -15,12 +16,13 @@ CASES_A_STAY, MAX_CASES = 6, 12_000
 #: How far the slope and the intercept are expected to stray from 1 and 0. Few tuning patients then move them little.
 PRIOR_SPREADS = np.array([[0.3], [0.7]])
 MIN_SLOPE = 0.05
+COLUMNS = ["subject_id", "hours_since_admission", "log_odds", "label", "weight"]
 
 
-def calibrate_through_stay(
-    ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, task: str, spec: TaskSpec
-) -> list[list[float]] | None:
-    """`TaskSpec.through_stay` for the calibrated `spec`, or None for a task that is not built in."""
+def answer_through_stays(
+    ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, task: str, platt: list[float]
+) -> pd.DataFrame:
+    """Tuning cases at random times, with their log-odds under the standard map. Only built-in tasks have any."""
     labelled = len(dataset.labels(task, "tuning"))
     cases = cases_through_stays(dataset, task, "tuning", min(CASES_A_STAY, MAX_CASES / max(labelled, 1)))
     rows = []
@@ -28,21 +30,31 @@ def calibrate_through_stay(
         known = [(asked.point, asked.query) for asked in batch if asked.query]
         log_odds = ask.log_odds([query for _, query in known], "direct") if known else []
         for (point, query), value in zip(known, log_odds, strict=True):
-            rows.append((point.subject_id, query.snapshot.hours_since_admission, value, bool(point.label)))
-    if len({label for *_, label in rows}) < 2:
+            hours = query.snapshot.hours_since_admission
+            rows.append((point.subject_id, hours, platt[0] * value + platt[1], point.label, 1.0))
+    return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def fit_through_stay(cases: pd.DataFrame, dataset: PreparedDataset, spec: TaskSpec) -> list[list[float]] | None:
+    """`TaskSpec.through_stay` from `cases` with the `COLUMNS`, or None if they lack an outcome."""
+    if cases.label.nunique() < 2:
         return None
-    subjects, hours, raw, labels = map(np.array, zip(*rows, strict=True))
+    subjects, hours, log_odds, labels, weights = (cases[name].to_numpy() for name in COLUMNS)
     (latest,) = shared_quantiles(hours, patient_numbers(dataset, subjects), [0.995]).tolist()
     is_anchored = spec.anchor == "admission"
     middle = spec.hours if is_anchored else latest / 4
     knots = [0, middle, float(np.ceil(max(1.25 * latest, 1.25 * middle)))]
-    slope, intercept = spec.platt["direct"]
-    lines = fit_correction(slope * raw + intercept, labels, hours, knots, is_anchored, len(set(subjects)) / len(rows))
+    lines = fit_correction(log_odds, labels, hours, knots, is_anchored, weights * len(set(subjects)) / weights.sum())
     return np.column_stack([knots, lines.T]).tolist()
 
 
 def fit_correction(
-    log_odds: np.ndarray, labels: np.ndarray, hours: np.ndarray, knots: list[float], is_anchored: bool, weight: float
+    log_odds: np.ndarray,
+    labels: np.ndarray,
+    hours: np.ndarray,
+    knots: list[float],
+    is_anchored: bool,
+    weight: float | np.ndarray,
 ) -> np.ndarray:
     """`(2, knots)`, a slope and an intercept at each. If `is_anchored`, the middle one stays the standard map.
 
@@ -55,8 +67,10 @@ def fit_correction(
     def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
         changes = flat.reshape(2, -1)
         mapped = log_odds + np.tensordot(changes, features)
-        value = weight * np.sum(np.logaddexp(0, mapped) - labels * mapped) + np.sum((changes / PRIOR_SPREADS) ** 2) / 2
-        return value, (weight * features @ (expit(mapped) - labels) + changes / PRIOR_SPREADS**2).ravel()
+        value = (
+            np.sum(weight * (np.logaddexp(0, mapped) - labels * mapped)) + np.sum((changes / PRIOR_SPREADS) ** 2) / 2
+        )
+        return value, (features @ (weight * (expit(mapped) - labels)) + changes / PRIOR_SPREADS**2).ravel()
 
     bounds = [(MIN_SLOPE - 1, None)] * len(knots) + [(None, None)] * len(knots)
     return minimize(loss, np.zeros(2 * len(knots)), jac=True, bounds=bounds).x.reshape(2, -1) + [[1], [0]]

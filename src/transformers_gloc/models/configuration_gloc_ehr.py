@@ -40,6 +40,7 @@ class GlocEhrConfig(Qwen3Config):
         ehr_num_statistics: Ranked statistics that a pooled position carries. 0 for one position an event.
         ehr_value_size: Width of each concept's table for those ranks.
         ehr_id_dropout: Chance that a position's learned code-id embedding is dropped in training.
+        ehr_summary_concepts: Concepts with layers of their own in the encoder's summary network. 0 for no such network.
         ehr_num_nodes, ehr_num_edges: Size of the code hierarchy that the event embedding reads. 0 for none.
         ehr_path_shape: The concepts that have a path in it, and the nodes of the longest path.
         global_memory_size: Learned queries of the resampler, and so copies of the placeholder in a prompt.
@@ -89,6 +90,7 @@ class GlocEhrConfig(Qwen3Config):
     ehr_num_attention_heads: int = 12
     ehr_dropout: float = 0.1
     ehr_id_dropout: float = 0.3
+    ehr_summary_concepts: int = 0
     ehr_num_nodes: int = 0
     ehr_num_edges: int = 0
     ehr_path_shape: list[int] | None = None

@@ -1,5 +1,6 @@
 """Snapshots: what was known of a record at a prediction time. Nothing later is read past this module."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -52,6 +53,12 @@ class Events:
 
     def __getitem__(self, index: np.ndarray | slice) -> "Events":
         return Events(*[column[index] for column in vars(self).values()])
+
+    @classmethod
+    def join(cls, records: "Sequence[Events]") -> tuple["Events", np.ndarray]:
+        """The events of several records, one after another, and the record of each."""
+        events = cls(*map(np.concatenate, zip(*(vars(each).values() for each in records), strict=True)))
+        return events, np.arange(len(records)).repeat([len(each) for each in records])
 
 
 @dataclass

@@ -13,6 +13,10 @@ MIDDLE_LEVEL, FALLING, RISING = 2, 5, 6
 CHANGE = STATISTICS.index("change")
 #: A change is a trend in the outer tenths of the concept's changes.
 TREND_RANK = 0.8
+#: In hours, for the recent means and counts.
+HALF_LIVES, MAX_HALVINGS = np.float32([[3], [12]]), 60
+#: Their quantiles fit in the processor's cache.
+RANKED_AT_ONCE = 128
 #: Ends a finding from before the latest stay, so that no one reads it as the patient's present state.
 EARLIER = ", recorded earlier"
 
@@ -65,12 +69,17 @@ class Positions:
         return sorted(row for p in positions for row in self.rows[self.starts[p] : self.stops[p]].tolist())
 
 
-def pool(events: Events) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Where each concept's events within a stay start and stop, and their `(positions, STATISTICS)`."""
+def pool(events: Events, record_of: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Where each concept's events within a stay start and stop, and their `(positions, STATISTICS)`.
+
+    With `record_of`, the events are those of several records, one after another.
+    """
     changes = (events.concept[1:] != events.concept[:-1]) | (events.stay[1:] != events.stay[:-1])
+    if record_of is not None:
+        changes |= record_of[1:] != record_of[:-1]
     bounds = np.concatenate([[0], np.flatnonzero(changes) + 1, [len(events)]])
     starts, stops = bounds[:-1], bounds[1:]
-    count, value = stops - starts, events.value.astype(np.float64)
+    count, value, hours = stops - starts, events.value.astype(np.float64), events.hours
     first, last, total = value[starts], value[stops - 1], np.add.reduceat(value, starts)
     mean = total / count
     sd = np.sqrt(np.add.reduceat((value - mean.repeat(count)) ** 2, starts) / count)
@@ -79,8 +88,16 @@ def pool(events: Events) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     if_several = np.where(count > 1, 1, np.nan)
     least, greatest = np.minimum.reduceat(value, starts), np.maximum.reduceat(value, starts)
     statistics = (last, first, least, greatest, mean, sd * if_several, total, (last - first) * if_several, late_mean)
-    with np.errstate(over="ignore"):
-        return starts, stops, np.array([*statistics, count, events.hours[stops - 1]], dtype=np.float32).T
+
+    since = hours[stops - 1]
+    weights = np.exp2(-np.fmin(np.fmax(hours - since.repeat(count), 0) / HALF_LIVES, MAX_HALVINGS)).astype(np.float64)
+    totals = np.add.reduceat(weights, starts, axis=1)
+    counts = totals * np.exp2(-np.minimum(since / HALF_LIVES, MAX_HALVINGS))
+    with np.errstate(over="ignore", invalid="ignore"):
+        means = (np.add.reduceat(weights * value, starts, axis=1) / totals).astype(np.float32)
+        steps = np.stack([means[0] - means[1], last - value[np.maximum(stops - 2, starts)]]) * if_several
+        recent = (*means, *counts, *steps, hours[starts])
+        return starts, stops, np.array([*statistics, count, since, *recent], dtype=np.float32).T
 
 
 def qualifiers(events: Events, vocabulary: EhrVocabulary) -> np.ndarray:
@@ -105,33 +122,60 @@ def make_positions(events: Events, vocabulary: EhrVocabulary, pooled: bool, max_
 
     A pooled position's finding is the level of its latest value or, where that is the middle one, a marked trend.
     """
+    return make_many_positions([events], vocabulary, pooled, max_positions)[0]
+
+
+def make_many_positions(
+    records: Sequence[Events], vocabulary: EhrVocabulary, pooled: bool, max_positions: int
+) -> list[Positions]:
+    """`make_positions` of each record, none of them empty. They are computed together, which is faster."""
+    (events, record_of), sizes = Events.join(records), np.array([len(each) for each in records])
     if pooled:
-        starts, stops, statistics = pool(events)
+        starts, stops, statistics = pool(events, record_of)
     else:
         starts, stops = np.arange(len(events)), np.arange(len(events)) + 1
-    kept = np.fmax(events.hours[stops - 1], -1).argsort(kind="stable")[:max_positions]
-    starts, stops = starts[kept], stops[kept]
+    record = record_of[starts]
+    kept = np.lexsort((np.fmax(events.hours[stops - 1], -1), record))
+    is_early = np.arange(len(record)) - record.searchsorted(record) < max_positions
+    kept, record = kept[is_early], record[is_early]
+    starts, stops, bounds = starts[kept], stops[kept], record.searchsorted(np.arange(len(records) + 1))
     latest = events[stops - 1]
     qualifier = qualifiers(latest, vocabulary)
+    dates = np.unique((record << 32) + (latest.stay if pooled else latest.day), return_inverse=True)[1]
     inputs = {
         "ehr_concept_ids": latest.concept.astype(np.int64),
         "ehr_type_ids": vocabulary.type_ids[latest.concept],
-        "ehr_date_ranks": np.unique(latest.stay if pooled else latest.day, return_inverse=True)[1],
+        "ehr_date_ranks": dates - np.minimum.reduceat(dates, bounds[:-1])[record],
         "ehr_ages": np.where(np.isnan(latest.age), 0, (latest.age - 50) / 100),
     }
     if pooled:
-        statistics = statistics[kept]
-        # Ties take the middle of their ranks, and a missing statistic, which no comparison holds for, takes 0.
-        quantiles, own = vocabulary.quantiles[latest.concept], statistics[..., None]
-        ranks = ((quantiles < own).view(np.int8) - (quantiles > own)).sum(-1, dtype=np.int8) / np.float32(NUM_QUANTILES)
-        inputs["ehr_values"] = ranks
+        statistics = statistics[kept, : vocabulary.quantiles.shape[1]]
+        ranks = inputs["ehr_values"] = _ranks(statistics, latest.concept, vocabulary.quantiles)
         is_trend = (qualifier == MIDDLE_LEVEL) & (ranks[:, CHANGE] * np.sign(statistics[:, CHANGE]) >= TREND_RANK)
         qualifier = np.where(is_trend, np.where(ranks[:, CHANGE] > 0, RISING, FALLING), qualifier)
     tokens = inputs["ehr_input_ids"] = event_tokens(latest, vocabulary, qualifier)
     # The model reads every course that is not known to be long as short. Evidence must not say so of an unknown one.
     is_unknown = (latest.side == UNKNOWN_LENGTH) & ~vocabulary.is_numeric[latest.concept]
     worded_as = np.where(is_unknown, latest.concept, tokens) if is_unknown.any() else None
-    return Positions(inputs, events.row, starts, stops, latest.stay, worded_as=worded_as)
+    starts, stops = (ends - (sizes.cumsum() - sizes)[record] for ends in (starts, stops))
+    return [
+        Positions(
+            {name: array[own] for name, array in inputs.items()},
+            *(each.row, starts[own], stops[own], latest.stay[own]),
+            worded_as=None if worded_as is None else worded_as[own],
+        )
+        for each, own in zip(records, map(slice, bounds.tolist(), bounds[1:].tolist()), strict=False)
+    ]
+
+
+def _ranks(statistics: np.ndarray, concepts: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
+    """From -1 to 1. Ties take the middle of their ranks, and a missing statistic takes 0."""
+    ranks = np.empty(statistics.shape, np.float32)
+    for start in range(0, len(concepts), RANKED_AT_ONCE):
+        own = slice(start, start + RANKED_AT_ONCE)
+        known, values = quantiles[concepts[own]], statistics[own, :, None]
+        ranks[own] = ((known < values).view(np.int8) - (known > values)).sum(-1, dtype=np.int8)
+    return ranks / NUM_QUANTILES
 
 
 def pad_positions(batch: list[Positions], device: torch.device | str = "cpu") -> dict[str, torch.Tensor]:

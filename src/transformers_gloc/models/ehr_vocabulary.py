@@ -20,7 +20,11 @@ VOCABULARY_FILE = "ehr_vocabulary.safetensors"
 PAD_ID, MASK_ID, FIRST_CONCEPT_ID = 0, 1, 2
 
 EVENT_TYPES = ("observation", "demographic", "visit", "condition", "measurement", "drug", "procedure", "device")
-STATISTICS = ("last", "first", "least", "greatest", "mean", "sd", "sum", "change", "late_mean", "count", "hours_since")
+#: A recent mean or count weighs events by a half-life. A vocabulary of format 1 ranks only the first eleven.
+STATISTICS = (
+    *("last", "first", "least", "greatest", "mean", "sd", "sum", "change", "late_mean", "count", "hours_since"),
+    *("mean_3h", "mean_12h", "count_3h", "count_12h", "recent_change", "last_change", "hours_since_first"),
+)
 NUM_QUANTILES = 64
 #: A value is implausible this many widths of the training range outside it. An age is, much sooner.
 VALUE_MARGIN, AGE_MARGIN = 2.0, 0.05
@@ -306,7 +310,10 @@ class EhrVocabulary:
 
     def with_concepts(self, added: list[Concept]) -> "EhrVocabulary":
         """A copy with further bare concepts. Their ids follow the known concepts', before the qualified tokens."""
-        extended = EhrVocabulary([*self.concepts, *added], None, self.aliases, self.tree, self.min_patients)
+        quantiles = np.full((self.num_concepts + len(added), *self.quantiles.shape[1:]), np.nan, np.float32)
+        extended = EhrVocabulary(
+            [*self.concepts, *added], {"quantiles": quantiles}, self.aliases, self.tree, self.min_patients
+        )
         at, extended.conversions = self.num_concepts, self.conversions
         for name, array in self.arrays.items():
             if name == "frequencies":

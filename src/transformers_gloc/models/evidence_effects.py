@@ -12,7 +12,7 @@ import torch
 
 from .ehr_events import Events, Snapshot
 from .ehr_positions import Positions, make_positions, pad_positions
-from .modeling_ehr_encoder import normal_scores
+from .modeling_ehr_layers import normal_scores
 from .processing_gloc_ehr import GlocEhrProcessor
 
 #: Gives `(rows,)` log-odds from the index of each row's case and the rows' `ehr_*` tensors. Its gradient must reach

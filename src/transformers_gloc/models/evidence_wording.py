@@ -15,9 +15,9 @@ from .ehr_vocabulary import NUM_QUANTILES, STATISTICS
 from .evidence_effects import MIN_EFFECT, Effects
 from .response_format import NO, YES
 
-LAST, FIRST, LEAST, GREATEST, MEAN, LATE_MEAN, COUNT = map(
-    STATISTICS.index, ("last", "first", "least", "greatest", "mean", "late_mean", "count")
-)
+LAST, LEAST, GREATEST, COUNT = map(STATISTICS.index, ("last", "least", "greatest", "count"))
+#: The statistics that tell how high the values were.
+LEVELS = [n for n, name in enumerate(STATISTICS) if name in ("last", "first", "least", "greatest") or "mean" in name]
 #: Another statistic is named if its rank is this far from the latest value's, and it has this share of the effect.
 RANK_GAP, STATISTIC_SHARE = 0.3, 0.3
 #: A threshold lies within this many log-odds of the usual probability.
@@ -197,7 +197,7 @@ def _main_statistic(measured: Effects, finding: str, values: np.ndarray) -> int:
     ranks = measured.case.positions.inputs["ehr_values"][position].tolist()
     parts = (measured.by_statistic[position] * math.copysign(1, effect)).tolist()
     shares = {LAST: 0.0, LEAST: 0.0, GREATEST: 0.0, COUNT: parts[COUNT] * (abs(ranks[COUNT]) >= RANK_GAP)}
-    for statistic in (LAST, FIRST, LEAST, GREATEST, MEAN, LATE_MEAN):
+    for statistic in (each for each in LEVELS if each < len(ranks)):
         gap = ranks[statistic] - ranks[LAST]
         side = statistic if statistic in (LEAST, GREATEST) else LEAST if gap < 0 else GREATEST
         differs = abs(gap) >= RANK_GAP and values[-1] != (values.min() if side == LEAST else values.max())

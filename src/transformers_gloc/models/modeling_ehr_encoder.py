@@ -5,22 +5,10 @@ from torch import nn
 
 from .configuration_gloc_ehr import GlocEhrConfig
 from .modeling_code_graph import CodeGraph
-from .modeling_ehr_layers import EhrBlock
+from .modeling_ehr_layers import RANK_PIECES, EhrBlock, rank_pieces
+from .modeling_ehr_summary import EhrSummary
 
-RANK_PIECES = 4
 GRAPH_LAYERS = 2
-
-
-def normal_scores(ranks: torch.Tensor) -> torch.Tensor:
-    """Ranks from -1 to 1 on a normal scale, which spreads out the extremes. The outer fifths pass ±1."""
-    return (0.984 * ranks.float()).erfinv() * 1.77
-
-
-def rank_pieces(ranks: torch.Tensor) -> torch.Tensor:
-    """`(..., RANK_PIECES, statistics)`: linear pieces for far below the median, below, above and far above."""
-    scores = normal_scores(ranks)
-    inner = scores.clamp(-1, 1)
-    return torch.stack([inner - scores, -inner, inner, scores - inner], dim=-2).clamp(min=0)
 
 
 def mean_state(states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
@@ -70,6 +58,9 @@ class EhrAncestry(nn.Module):
 class EhrEncoder(nn.Module):
     """A bidirectional transformer over a record's positions.
 
+    With a `summary` network, the mean of a record's states is that network's output, and the transformer gives how each
+    position differs from it.
+
     The buffers hold the frozen description table, and the centre and whitening that made it from the backbone's
     hidden states.
     """
@@ -96,6 +87,7 @@ class EhrEncoder(nn.Module):
             for _ in range(config.ehr_num_hidden_layers)
         )
         self.norm = nn.LayerNorm(width)
+        self.summary = EhrSummary(config) if config.ehr_summary_concepts else None
 
     def train(self, mode: bool = True) -> "EhrEncoder":
         """A frozen encoder has no dropout, so later stages train on the states that they will be given."""
@@ -148,4 +140,14 @@ class EhrEncoder(nn.Module):
         hidden_states, mask = self.dropout(self.embed(**ehr_inputs)), None if is_full else ehr_attention_mask
         for layer in self.layers:
             hidden_states = layer(hidden_states, mask, wanted=wanted if layer is self.layers[-1] else None)
-        return self.norm(hidden_states)
+        states = self.norm(hidden_states)
+        if self.summary is None:
+            return states
+        shift = self.mean_state(ehr_attention_mask, **ehr_inputs) - mean_state(states, ehr_attention_mask)
+        return states + shift[:, None].to(states.dtype)
+
+    def mean_state(self, ehr_attention_mask: torch.Tensor, **ehr_inputs: torch.Tensor) -> torch.Tensor:
+        """`(records, ehr_hidden_size)`, the mean of what `forward` gives. A summary network needs no transformer."""
+        if self.summary is None:
+            return mean_state(self(ehr_attention_mask, **ehr_inputs), ehr_attention_mask)
+        return self.summary(self.descriptions, ehr_attention_mask, **ehr_inputs)

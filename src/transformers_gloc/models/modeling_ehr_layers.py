@@ -1,4 +1,4 @@
-"""Attention over a set of vectors, shared by the encoder, the resampler and both cross-attention routes."""
+"""What the encoder, the resampler and both routes share: how ranks are read, and attention over a set of vectors."""
 
 import torch
 from torch import nn
@@ -9,6 +9,19 @@ from transformers.models.qwen3.modeling_qwen3 import eager_attention_forward
 KeyValues = tuple[torch.Tensor, torch.Tensor]
 #: Added to the score of a key that must not be attended to. It fits in float16.
 MASKED = -3e4
+RANK_PIECES = 4
+
+
+def normal_scores(ranks: torch.Tensor) -> torch.Tensor:
+    """Ranks from -1 to 1 on a normal scale, which spreads out the extremes. The outer fifths pass ±1."""
+    return (0.984 * ranks.float()).erfinv() * 1.77
+
+
+def rank_pieces(ranks: torch.Tensor) -> torch.Tensor:
+    """`(..., RANK_PIECES, statistics)`: linear pieces for far below the median, below, above and far above."""
+    scores = normal_scores(ranks)
+    inner = scores.clamp(-1, 1)
+    return torch.stack([inner - scores, -inner, inner, scores - inner], dim=-2).clamp(min=0)
 
 
 class EhrAttention(nn.Module):

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from .configuration_gloc_ehr import GlocEhrConfig
-from .modeling_ehr_encoder import RANK_PIECES, mean_state, rank_pieces
-from .modeling_ehr_layers import EhrAttention, EhrBlock, KeyValues
+from .modeling_ehr_encoder import mean_state
+from .modeling_ehr_layers import RANK_PIECES, EhrAttention, EhrBlock, KeyValues, rank_pieces
 
 #: The pointer leans on a test's ranks, and less on its encoded state, which tells one test from another.
 STATE_WEIGHT = 0.25

@@ -28,6 +28,7 @@ from .description_backbone import KeepsDescriptionBackbone
 from .modeling_code_graph import GraphAttention
 from .modeling_ehr_encoder import EhrEncoder, EhrValueEmbedding
 from .modeling_ehr_memory import EhrMemory, EhrPointer, EhrResampler, EhrSelector, GatedCrossAttention, Selection
+from .modeling_ehr_summary import EhrSummary
 from .modeling_forecaster import EhrForecaster, ForecastNetwork
 from .pipeline_gloc_ehr import EhrQuestionAnsweringPipeline
 from .upload_guard import GuardedUpload
@@ -84,7 +85,7 @@ class GlocEhrPreTrainedModel(KeepsDescriptionBackbone, GuardedUpload, CheckedMod
                 init.copy_(attention.o_proj.weight, identity)
         elif isinstance(module, EhrSelector):
             init.constant_(module.finding_text, -1)
-        elif isinstance(module, GraphAttention):
+        elif isinstance(module, GraphAttention | EhrSummary):
             module.init_weights()
         elif isinstance(module, ForecastNetwork):
             init.zeros_(module.usual_hazards)

@@ -18,7 +18,7 @@ from .ehr_positions import Positions, make_positions, pad_positions
 from .ehr_questions import DIRECTIONS, fill_template, find_test, fit_template
 from .ehr_records import RecordError
 from .ehr_tasks import TaskSpec
-from .ehr_vocabulary import EVENT_TYPES, STATISTICS, VOCABULARY_FILE, EhrVocabulary
+from .ehr_vocabulary import EVENT_TYPES, VOCABULARY_FILE, EhrVocabulary
 from .forecast_questions import ForecastResolver, task_meant
 from .forecast_targets import FORECASTS_FILE, ForecastTargets
 from .question_parsing import NotUnderstoodError, Question, exact_question, parse_question
@@ -230,7 +230,7 @@ class GlocEhrProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
             "ehr_vocab_size": len(self.vocabulary),
             "ehr_num_concepts": self.vocabulary.num_concepts,
             "ehr_num_types": len(EVENT_TYPES),
-            "ehr_num_statistics": len(STATISTICS) if self.pool_events else 0,
+            "ehr_num_statistics": self.vocabulary.quantiles.shape[1] if self.pool_events else 0,
             "global_memory_size": self.global_memory_size,
             "forecast_shape": self.forecasts and self.forecasts.shape,
         }

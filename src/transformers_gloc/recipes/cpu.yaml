@@ -10,7 +10,8 @@ warmup:
   {epochs: 11, max_steps: 2000, batch_size: 64, learning_rate: 2.5e-3, bf16: false, early_stopping: false,
    event_dropout: 0.4, position_dropout: 0.1, statistic_dropout: 0.2}
 distillation:
-  {epochs: 24, max_steps: 2200, batch_size: 64, learning_rate: 3.0e-3, bf16: false, event_dropout: 0.3, position_dropout: 0.03}
+  {common_concepts: 96, encoders: 0, epochs: 60, max_steps: 2400, batch_size: 256, learning_rate: 4.0e-3, bf16: false,
+   event_dropout: 0.3, position_dropout: 0.02}
 interface:
   {global_memory_size: 4, resampler_num_layers: 1, resampler_num_heads: 4, local_memory_size: 16, local_text_tokens: 16, gate_init: -1,
    use_mean_state: true, global_layers: [0, 2], local_layers: [1, 2, 3]}

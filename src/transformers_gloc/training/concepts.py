@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 
 from ..data import PreparedDataset
@@ -13,11 +14,13 @@ from ..data.io.database import parquet
 from ..data.names import storable_names
 from ..errors import InputError
 from ..models.ehr_spelling import BIRTH, DEATH, DISCHARGE, milestone_of, parse_result
-from ..models.ehr_vocabulary import Concept, number_key, unit_key
+from ..models.ehr_vocabulary import Concept, EhrVocabulary, number_key, unit_key
 
 #: A test with no more distinct numbers than this has a concept for each, and no levels.
 FEW_VALUES = 5
 MAX_VALUE_LENGTH = 60
+#: A concept is common if this share of the training records have it. For one with numbers a fifth of that will do.
+COMMON_SHARE = 0.1
 
 
 def find_concepts(dataset: PreparedDataset, min_patients: int, scratch: Path) -> Iterator[Concept]:
@@ -73,6 +76,13 @@ def find_concepts(dataset: PreparedDataset, min_patients: int, scratch: Path) ->
                 values = (number_key(number, unit, sign) for of, number, sign in numbers[code] if of == unit)
                 for value in dict.fromkeys(values):
                     yield replace(bare, name=f"{bare.name}, {value}", unit=unit, value=value)
+
+
+def common_concepts(vocabulary: EhrVocabulary, most: int) -> np.ndarray:
+    """The sorted ids of the commonest concepts whose statistics vary, and at least one id."""
+    shares = np.bincount(vocabulary.concept_of, vocabulary.frequencies) * np.where(vocabulary.is_numeric, 5, 1)
+    shares *= (vocabulary.quantiles[..., 0] < vocabulary.quantiles[..., -1]).any(axis=1)
+    return np.sort(np.argsort(-shares, kind="stable")[: max(1, min(most, (shares >= COMMON_SHARE).sum()))])
 
 
 def _create_events(db: duckdb.DuckDBPyConnection, dataset: PreparedDataset, names: dict[str, str]) -> None:

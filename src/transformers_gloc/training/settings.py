@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
@@ -14,6 +15,8 @@ from pydantic import (
     PositiveInt,
     ValidationInfo,
     field_validator,
+    model_serializer,
+    model_validator,
 )
 
 from ..data import DataSettings
@@ -21,10 +24,29 @@ from ..data.settings import Comparator, TaskName
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Part = Literal["backbone", "encoder", "resampler", "selector", "global_attention", "local_attention"]
+#: The settings that can follow from the data.
+SIZED = ("max_steps", "examples", "hidden_size", "max_positions", "common_concepts")
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    #: The settings that were given as `{auto: N}`. They hold N until `sizing.size_recipe` fits them to the data.
+    auto: tuple[str, ...] = Field((), exclude=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_auto(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if "auto" in given:
+            raise ValueError(f"`auto` goes with one of {', '.join(SIZED)}, as in max_steps: {{auto: 1000}}")
+        auto = [key for key in SIZED if isinstance(given.get(key), dict) and list(given[key]) == ["auto"]]
+        return given | {key: given[key]["auto"] for key in auto} | {"auto": auto}
+
+    @model_serializer(mode="wrap")
+    def _write_auto(self, write: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        return {key: {"auto": value} if key in self.auto else value for key, value in write(self).items()}
 
 
 class Loop(Section):
@@ -41,6 +63,10 @@ class Loop(Section):
     bf16: bool = True
     #: Passed to the trainer's config as they are, such as `gradient_accumulation_steps`.
     trainer: dict[str, Any] = {}
+
+    @property
+    def runs(self) -> bool:
+        return bool(self.epochs and self.max_steps)
 
 
 class ModelLoop(Loop):
@@ -64,8 +90,8 @@ class Vocabulary(Section):
     ancestors: bool = False
     #: The built-in tasks also train on about this many cases a stay at random times, and are calibrated at any time.
     cases_a_stay: NonNegativeFloat = 0
-    #: A task with more training cases than this trains on a seeded sample.
-    max_cases: PositiveInt = 200_000
+    #: A task with more training cases than this trains on a seeded sample, which favours the rarer outcome.
+    max_cases: PositiveInt = 120_000
     pool_events: bool = True
     max_positions: PositiveInt = 2048
 
@@ -160,11 +186,18 @@ class Warmup(LabelLoop):
 
 
 class Distillation(Loop, Augmentation):
-    """The teachers are this many warmed-up `encoders`, and LightGBM with this share of the log-odds."""
+    """The student's loop, and its teachers, each of which is trained once for each of the `folds`."""
 
     epochs: NonNegativeFloat = 0
-    encoders: PositiveInt = 4
-    lightgbm_share: Share = 0.5
+    #: The student is a summary network, with layers of their own for at most this many concepts. With 0, the encoder.
+    common_concepts: NonNegativeInt = 0
+    folds: Annotated[int, Field(ge=2)] = 4
+    #: The networks that teach in each fold. They see `teacher_epochs` examples for each patient.
+    encoders: NonNegativeInt = 1
+    summary_networks: NonNegativeInt = 1
+    teacher_epochs: PositiveFloat = 10
+    #: LightGBM's part of the blend, from which the cases may move it. With 0 it does not teach, and with 1 it alone.
+    lightgbm_share: Share = 0.6
     #: Share of the student's examples that are a mixture of two records.
     mixed_share: Share = 0.7
 
@@ -320,7 +353,7 @@ class ZeroShot(Section):
 
 class Baselines(Section):
     #: A system that is fitted by cross-validation learns from a seeded sample of at most this many cases a task.
-    training_cases: PositiveInt = 100_000
+    training_cases: PositiveInt = 150_000
     systems: list[System] = ["lightgbm_counts", "lightgbm_summaries"]
     #: Of patients, for LightGBM and for the penalty of a logistic regression.
     folds: Annotated[int, Field(ge=2)] = 5

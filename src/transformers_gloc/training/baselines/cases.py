@@ -24,7 +24,7 @@ def known_cases(workspace: Workspace, task: str, at_most: int | None = None) -> 
     """
     store, at_most = workspace.store, at_most or workspace.recipe.baselines.training_cases
     cases = store.labelled("train", task) + store.labelled("tuning", task)
-    return _sample([case for case in cases if case.is_standard], at_most)
+    return _sample(sorted((case for case in cases if case.is_standard), key=lambda case: case.record), at_most)
 
 
 def held_out_cases(workspace: Workspace, task: str, at_most: int | None = None) -> list[Case]:
@@ -36,7 +36,7 @@ def _sample(cases: list[Case], size: int | None) -> list[Case]:
     if size is None or size >= len(cases):
         return cases
     ranks = np.random.default_rng(SAMPLE_SEED).random(max(case.record for case in cases) + 1)
-    return sorted(cases, key=lambda case: ranks[case.record])[:size]
+    return sorted(sorted(cases, key=lambda case: ranks[case.record])[:size], key=lambda case: case.record)
 
 
 def labels_of(cases: Sequence[Case]) -> np.ndarray:
@@ -45,6 +45,6 @@ def labels_of(cases: Sequence[Case]) -> np.ndarray:
 
 def patient_folds(cases: Sequence[Case], folds: int, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """For each fold, the indices of the cases outside it and in it. A patient's cases stay together."""
-    patients = [case.subject_id if case.patient_id is None else case.patient_id for case in cases]
+    patients = [case.patient for case in cases]
     splitter = GroupKFold(min(folds, len(set(patients))), shuffle=True, random_state=seed)
     return list(splitter.split(patients, groups=patients))

@@ -1,22 +1,22 @@
 """Records as the rows of a sparse matrix: counts of tokens, or each variable's summaries."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from scipy import sparse
+from scipy.special import expit, logit
 
 from ...models.ehr_events import Events
 from ...models.ehr_positions import event_tokens, pool
 from ...models.ehr_vocabulary import STATISTICS, EhrVocabulary
 from ...progress import progress
-from ..examples.store import Case
+from ..examples.store import Case, sampling_shift
 from ..runner.workspace import Workspace
 from .cases import Predict, Results, held_out_cases, known_cases
 
 Features = Callable[[Iterable[Events], EhrVocabulary], sparse.csr_matrix]
 #: From the features of the known cases, those cases, a number of folds and a seed, to a fitted model.
 Fit = Callable[[sparse.csr_matrix, list[Case], int, int], Predict]
-CASES_AT_ONCE = 10_000
 #: Stands for a measured 0, since a sparse matrix's own zeros are missing values.
 ZERO = 1e-30
 
@@ -29,14 +29,16 @@ def counts(records: Iterable[Events], vocabulary: EhrVocabulary) -> sparse.csr_m
 
 def summaries(records: Iterable[Events], vocabulary: EhrVocabulary) -> sparse.csr_matrix:
     """Each concept's statistics in the latest stay, and in the last earlier one that has it."""
-    rows = []
-    for events in records:
-        starts, _, statistics = pool(events)
-        blocks, first = np.unique(2 * events.concept[starts] + (events.stay[starts] > 0), return_index=True)
-        columns, values = blocks[:, None] * len(STATISTICS) + np.arange(len(STATISTICS)), statistics[first]
-        is_known = np.isfinite(values)
-        rows.append((columns[is_known], np.where(values == 0, ZERO, values)[is_known]))
-    return _matrix(rows, 2 * vocabulary.num_concepts * len(STATISTICS))
+    records = list(records)
+    events, record_of = Events.join(records)
+    starts, _, statistics = pool(events, record_of)
+    blocks = 2 * events.concept[starts] + (events.stay[starts] > 0)
+    first = np.unique(record_of[starts] << 32 | blocks, return_index=True)[1]
+    values, is_known = statistics[first], np.isfinite(statistics[first])
+    columns = blocks[first, None] * len(STATISTICS) + np.arange(len(STATISTICS))
+    offsets = np.append(0, np.bincount(record_of[starts[first]], is_known.sum(1), len(records)).cumsum())
+    arrays = np.where(values == 0, ZERO, values)[is_known], columns[is_known], offsets.astype(np.int64)
+    return sparse.csr_matrix(arrays, shape=(len(records), 2 * vocabulary.num_concepts * len(STATISTICS)))
 
 
 def _matrix(rows: Sequence[tuple[np.ndarray, np.ndarray]], width: int) -> sparse.csr_matrix:
@@ -48,15 +50,17 @@ def _matrix(rows: Sequence[tuple[np.ndarray, np.ndarray]], width: int) -> sparse
 def fit_on_features(workspace: Workspace, tasks: list[str], features: Features, fit: Fit) -> Results:
     """Fit one model for each task, and answer its held-out cases a part at a time, so that memory stays bounded."""
 
-    def rows(cases: Iterable[Case]) -> sparse.csr_matrix:
-        return features((workspace.store.events(case.record) for case in cases), workspace.vocabulary)
+    def parts(cases: list[Case], description: str) -> Iterator[sparse.csr_matrix]:
+        with progress(None, description, len(cases), delay=2) as bar:
+            for records in workspace.store.scan(case.record for case in cases):
+                yield features(records, workspace.vocabulary)
+                bar.update(len(records))
 
     for task in tasks:
         known, held_out = known_cases(workspace, task), held_out_cases(workspace, task)
-        training = rows(progress(known, f"{task}, features", delay=2))
-        used = np.unique(training.indices)
+        training = sparse.vstack(list(parts(known, f"{task}, features")), format="csr")
+        used = np.flatnonzero(training.getnnz(axis=0))
         training = training[:, used]
         predict = fit(training, known, workspace.recipe.baselines.folds, workspace.recipe.seed)
-        starts = progress(range(0, len(held_out), CASES_AT_ONCE), f"{task}, held_out", delay=2)
-        parts = [predict(rows(held_out[start : start + CASES_AT_ONCE])[:, used]) for start in starts]
-        yield task, held_out, np.concatenate(parts)
+        found = np.concatenate([predict(part[:, used]) for part in parts(held_out, f"{task}, held_out")])
+        yield task, held_out, expit(logit(found) + sampling_shift(known))

@@ -11,7 +11,7 @@ from transformers import set_seed
 
 from ...errors import InputError
 from ...models.ehr_positions import pad_positions
-from ..examples.store import prevalence
+from ..examples.store import prevalence, sampling_shift
 from ..runner.workspace import Workspace
 from ..settings import Warmup
 from ..stage_loops import train_on_labels
@@ -33,11 +33,13 @@ def run_recurrent(workspace: Workspace, tasks: list[str], folder: Path, network:
 
 def run_ehr_bert(workspace: Workspace, tasks: list[str], folder: Path, multi_task: bool) -> Results:
     recipe = workspace.recipe
-    has_warmup = recipe.warmup.epochs and recipe.warmup.max_steps
+    has_warmup = recipe.warmup.runs
     settings = recipe.baselines.ehr_bert or (recipe.warmup if has_warmup else Warmup(epochs=3))
     for only_task in [None] if multi_task else tasks:
         set_seed(recipe.seed)
-        model = EncoderClassifier(workspace.config(), len(workspace.dataset.tasks), settings.statistic_dropout)
+        model = EncoderClassifier(
+            workspace.config(summary=False), len(workspace.dataset.tasks), settings.statistic_dropout
+        )
         model.ehr_encoder.load_state_dict(load_file(workspace.folder("encoder") / ENCODER_FILE))
         asked = [only_task] if only_task else tasks
         yield from _fit_and_predict(
@@ -55,7 +57,7 @@ def _fit_and_predict(
     asked: list[str],
 ) -> Results:
     """Train on `only_task` or else on all, and answer the tasks `asked`."""
-    if not (settings.epochs and settings.max_steps):
+    if not settings.runs:
         raise InputError(f"The settings of {folder.name} give it no training step. Take it out of baselines.systems.")
     loop, description = folder / (only_task or "") / "loop", f"{folder.name}, {only_task or 'all tasks'}"
     train_on_labels(workspace, model, log_odds, settings, loop, description, only_task)
@@ -69,4 +71,5 @@ def _fit_and_predict(
                 task_ids = torch.full((len(batch),), task_id, device=device)
                 scores += log_odds(model, task_ids, pad_positions(batch, device)).tolist()
         # The network's own log-odds are those of balanced classes.
-        yield task, cases, expit(scores + logit(prevalence(workspace.store.labelled("train", task))))
+        trained = workspace.store.labelled("train", task)
+        yield task, cases, expit(scores + logit(prevalence(trained)) + sampling_shift(trained))

@@ -1,11 +1,11 @@
 """Records cut at every time that a run needs, in a memory-mapped Arrow file, and the cases that point at them."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from datetime import datetime, timedelta
-from functools import cache
-from itertools import islice, product
+from functools import cache, partial
+from itertools import groupby, islice, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ EVENTS_FILE, CASES_FILE = "events.arrow", "cases.parquet"
 RECORDS_A_BATCH = 512
 MAX_MOMENTS_A_STAY = 4
 HOUR = timedelta(hours=1)
-LABEL_COLUMNS = ("subject_id", "prediction_time", "boolean_value")
+KEYS = ["subject_id", "prediction_time"]
 COLUMNS = [field.name for field in fields(Events)]
 
 
@@ -38,6 +38,8 @@ class Case:
     A question that labels itself has its own `question`, about the `test` of that name and a `direction`.
     `patient_id` joins the subjects that are one person, and is by default the `subject_id`.
     A case of a task that is not `is_standard` lies at a random time in a stay, and not at the task's own hour.
+    In a sample, a case stands for `weight` cases. One of a time to event has the `hours_followed`, and whether the
+    event `is_observed` at their end. It has no label if it was censored before the horizon.
     """
 
     record: int
@@ -53,6 +55,17 @@ class Case:
     direction: int = 0
     is_standard: bool = True
     patient_id: int | None = None
+    weight: float = 1.0
+    hours_followed: float | None = None
+    is_observed: bool = False
+
+    @property
+    def patient(self) -> int:
+        return self.subject_id if self.patient_id is None else self.patient_id
+
+
+CASE_FIELDS = {field.name for field in fields(Case)}
+FOLLOW_UP = {"hours": "hours_followed", "observed": "is_observed"}
 
 
 class Moment(NamedTuple):
@@ -64,23 +77,34 @@ class Moment(NamedTuple):
 
 
 def prevalence(cases: list[Case]) -> float:
+    """Among these cases, whatever they stand for."""
     return sum(bool(case.label) for case in cases) / len(cases)
+
+
+def sampling_shift(cases: list[Case]) -> float:
+    """What turns log-odds that were learned from a sample into those of the cases that it stands for."""
+    yes, no = ([case.weight for case in cases if case.label == label] or [1] for label in (True, False))
+    return float(np.log(np.mean(yes) / np.mean(no)))
 
 
 class CaseStore:
     def __init__(self, folder: Path):
         self.cases = [Case(**row) for row in pq.read_table(folder / CASES_FILE).to_pylist()]
-        self._file = pa.ipc.open_file(pa.memory_map(str(folder / EVENTS_FILE)))
-        self._batch = cache(self._read_batch)
-
-    def _read_batch(self, index: int) -> tuple[np.ndarray, Events]:
-        columns = self._file.get_batch(index).columns
-        return columns[0].offsets.to_numpy(), Events(*(column.values.to_numpy() for column in columns))
+        self._path = str(folder / EVENTS_FILE)
+        self._batch = cache(partial(_read_batch, pa.ipc.open_file(pa.memory_map(self._path))))
 
     def events(self, record: int) -> Events:
         batch, row = divmod(record, RECORDS_A_BATCH)
         offsets, events = self._batch(batch)
         return events[offsets[row] : offsets[row + 1]]
+
+    def scan(self, records: Iterable[int]) -> Iterator[list[Events]]:
+        """The events of `records`, which should be sorted, a few at a time. Nothing of them stays in memory."""
+        with pa.OSFile(self._path) as source:
+            file = pa.ipc.open_file(source)
+            for batch, group in groupby(records, lambda record: record // RECORDS_A_BATCH):
+                offsets, events = _read_batch(file, batch)
+                yield [events[offsets[row] : offsets[row + 1]] for row in np.array(list(group)) % RECORDS_A_BATCH]
 
     def length(self, case: Case) -> int:
         """How many concepts, stay by stay, the case's record has."""
@@ -89,7 +113,11 @@ class CaseStore:
 
     def labelled(self, split: str, task: str | None = None) -> list[Case]:
         cases = (case for case in self.cases if case.split == split and case.task and not case.question)
-        return [case for case in cases if task in (None, case.task)]
+        return [case for case in cases if task in (None, case.task) and case.label is not None]
+
+    def followed(self, task: str) -> list[Case]:
+        """The task's cases outside the held-out split, with those that were censored."""
+        return [case for case in self.cases if case.task == task and case.split != "held_out" and not case.question]
 
     def questions(self, split: str) -> list[Case]:
         return [case for case in self.cases if case.split == split and case.question]
@@ -98,6 +126,11 @@ class CaseStore:
         """Whole stays or, for a source that has none, each record of a labelled case."""
         stays = [case for case in self.cases if case.split == split and case.task is None]
         return stays or list({case.record: case for case in self.labelled(split)}.values())
+
+
+def _read_batch(file: pa.RecordBatchFileReader, index: int) -> tuple[np.ndarray, Events]:
+    columns = file.get_batch(index).columns
+    return columns[0].offsets.to_numpy(), Events(*(column.values.to_numpy() for column in columns))
 
 
 def write_case_store(
@@ -134,16 +167,30 @@ def _labels(dataset: PreparedDataset, settings: Vocabulary) -> dict[int, list[tu
     labels, random = defaultdict(list), np.random.default_rng(0)
     for task, split in product(dataset.tasks, SPLITS):
         tables = {True: dataset.labels(task, split)}
-        if split == "train":
+        if split != "held_out":
             tables[False] = cases_through_stays(dataset, task, split, settings.cases_a_stay)
+            if dataset.tasks[task].horizon_hours:
+                durations = dataset.durations(task, split).rename_columns(FOLLOW_UP)
+                tables[True] = durations.join(tables[True], KEYS).sort_by([(key, "ascending") for key in KEYS])
         most = {"train": settings.max_cases, "tuning": settings.max_cases // 7}.get(split)
         for is_standard, table in tables.items():
+            table = table.rename_columns({"boolean_value": "label"})
             if most is not None and len(table) > most:
                 say(f"{task}: using {most:,} of {len(table):,} {split} cases. Raise vocabulary.max_cases for more.")
-                table = table.take(np.sort(random.permutation(len(table))[:most]))
-            for subject, time, label in zip(*(table[name].to_pylist() for name in LABEL_COLUMNS), strict=True):
-                labels[subject].append((time, {"task": task, "label": label, "is_standard": is_standard}))
+                table = _sample(table, most, random)
+            for row in table.select([name for name in table.column_names if name in CASE_FIELDS]).to_pylist():
+                subject, time = map(row.pop, KEYS)
+                labels[subject].append((time, row | {"task": task, "is_standard": is_standard}))
     return labels
+
+
+def _sample(cases: pa.Table, most: int, random: np.random.Generator) -> pa.Table:
+    """`most` cases with their weights. The rarer outcome teaches more, so it is kept whole or takes up to half."""
+    is_yes, weights = cases["label"].fill_null(False).to_numpy(), np.zeros(len(cases))
+    rare, common = sorted([np.flatnonzero(is_yes), np.flatnonzero(~is_yes)], key=len)
+    for rows, count in ((rare, taken := min(len(rare), most // 2)), (common, most - taken)):
+        weights[random.permutation(rows)[:count]] = len(rows) / max(count, 1)
+    return cases.append_column("weight", pa.array(weights)).filter(weights > 0)
 
 
 def _cut_records(

@@ -24,7 +24,7 @@ def cross_validate(
     source: Any, workspace: Workspace, layout: Layout, until: str, run_fold: Callable[[Path, Path, Recipe, str], object]
 ) -> None:
     """Bring stage `until` of every fold up to date with `run_fold`. After the last stage, pool their results."""
-    recipe, out, own = workspace.recipe, workspace.out, plan(workspace.recipe)
+    recipe, out, own = workspace.given, workspace.out, plan(workspace.given)
     assert recipe.folds
     if until not in own:
         raise InputError(f"There is no stage {until!r}. The stages are {', '.join(own)}.")
@@ -61,14 +61,14 @@ def check_folds(out: Path, recipe: Recipe) -> None:
 
 @on_main
 def _split(workspace: Workspace, folder: Path) -> None:
-    dataset, folds, seed = workspace.dataset, workspace.recipe.folds or 0, workspace.recipe.data.seed
+    dataset, folds, seed = workspace.dataset, workspace.given.folds or 0, workspace.given.data.seed
     for number, splits in enumerate(fold_splits(dataset, folds, seed), 1):
         write_with_splits(dataset, splits, f"fold {number} of {folds}, seed {seed}", folder / str(number))
 
 
 @on_main
 def _pool(workspace: Workspace, folder: Path) -> None:
-    recipe, dataset = workspace.recipe, HeldOutDataset(workspace.dataset.path)
+    recipe, dataset = workspace.given, HeldOutDataset(workspace.dataset.path)
     method = f"{recipe.folds} folds by patient, each held out from the model that scores it"
     dataset.audit = audit_of_splits(dataset, dataset.splits(), method)
     runs, others = fold_folders(workspace.out, recipe.folds or 0), comparator_predictions(workspace, dataset)

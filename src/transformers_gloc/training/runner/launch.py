@@ -46,4 +46,4 @@ def launch(processes: int, command: Sequence[str]) -> int:
 
 
 def _loops(settings: BaseModel) -> Iterator[tuple[str, Loop]]:
-    return ((name, loop) for name, loop in settings if isinstance(loop, Loop) and loop.epochs and loop.max_steps)
+    return ((name, loop) for name, loop in settings if isinstance(loop, Loop) and loop.runs)

@@ -19,17 +19,24 @@ from ...models.ehr_positions import Positions, make_positions
 from ...models.ehr_tasks import TaskSpec
 from ...models.ehr_vocabulary import VOCABULARY_FILE, EhrVocabulary
 from ..code_trees import Ancestry, find_ancestry
+from ..concepts import common_concepts
 from ..examples.augmentation import augment
 from ..examples.sampling import by_length, draw, examples_a_step
 from ..examples.store import Case, CaseStore, prevalence
 from ..parent import Parent
 from ..settings import Augmentation, Loop, Recipe
+from ..sizing import DataSize, size_recipe
 
 
 @dataclass
 class Workspace:
-    recipe: Recipe
+    given: Recipe
     out: Path
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        """The `given` recipe, sized to the run's data."""
+        return size_recipe(self.given, DataSize.of(self.dataset))
 
     def folder(self, stage: str) -> Path:
         return self.out / "stages" / stage
@@ -60,6 +67,19 @@ class Workspace:
     @cached_property
     def ancestry(self) -> Ancestry | None:
         return find_ancestry(self.dataset, self.vocabulary) if self.recipe.encoder.hierarchy else None
+
+    @property
+    def has_summary(self) -> bool:
+        """Whether the encoder gains a summary network in stage `distillation`."""
+        settings = self.recipe.distillation
+        return (
+            bool(settings.common_concepts and settings.runs)
+            and self.recipe.vocabulary.pool_events
+        )
+
+    @cached_property
+    def common_concepts(self) -> np.ndarray:
+        return common_concepts(self.vocabulary, self.recipe.distillation.common_concepts)
 
     @property
     def backbone(self) -> str:
@@ -97,6 +117,7 @@ class Workspace:
             "ehr_num_hidden_layers": encoder.num_layers,
             "ehr_num_attention_heads": encoder.num_heads,
             "ehr_value_size": encoder.value_size,
+            "ehr_summary_concepts": len(self.common_concepts) * self.has_summary,
             "ehr_dropout": encoder.dropout,
             "ehr_id_dropout": encoder.id_dropout,
             "trained_on": self.dataset.name,
@@ -110,7 +131,9 @@ class Workspace:
         }
         return self.parent.model_settings(settings) if self.parent else settings
 
-    def config(self, **changes: Any) -> GlocEhrConfig:
+    def config(self, summary: bool = True, **changes: Any) -> GlocEhrConfig:
+        """Without `summary`, the encoder is as it is before distillation."""
+        changes |= {} if summary else {"ehr_summary_concepts": 0}
         backbone, settings = AutoConfig.from_pretrained(self.backbone), self.model_settings() | changes
         try:
             return GlocEhrConfig.from_backbone(backbone, attn_implementation="sdpa", **settings)

@@ -31,9 +31,9 @@ def with_comparators(stages: dict[str, Stage], recipe: Recipe, source: Any) -> d
 @on_main
 def write_comparators(source: Any, workspace: Workspace, folder: Path) -> None:
     dataset = workspace.dataset
-    for name, comparator in workspace.recipe.comparators.items():
+    for name, comparator in workspace.given.comparators.items():
         with scratch_folder(folder) as scratch:
-            scores = read_scores(name, comparator, source, dataset, workspace.recipe.data, scratch)
+            scores = read_scores(name, comparator, source, dataset, workspace.given.data, scratch)
         write_predictions(folder, {name: comparator_tables(scores, comparator.reverse)})
         for task, table in scores.items():
             say(f"{name} has a score for {len(table):,} of the {len(dataset.labels(task)):,} cases of {task}.")
@@ -41,7 +41,7 @@ def write_comparators(source: Any, workspace: Workspace, folder: Path) -> None:
 
 def comparator_predictions(workspace: Workspace, dataset: PreparedDataset) -> Predictions:
     """Each comparator on the cases that `dataset` holds out."""
-    if not workspace.recipe.comparators:
+    if not workspace.given.comparators:
         return {}
     held_out = dataset.splits().filter(pc.field("split") == "held_out")["subject_id"].combine_chunks()
     return {

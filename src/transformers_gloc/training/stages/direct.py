@@ -19,9 +19,9 @@ READOUT_SCALE = 0.1
 
 
 def train_direct(workspace: Workspace, folder: Path, only_task: str | None = None) -> None:
-    settings, warmup, text = workspace.recipe.direct, workspace.recipe.warmup, workspace.processor.format
+    recipe, settings, text = workspace.recipe, workspace.recipe.direct, workspace.processor.format
     model, classifier = workspace.load_model("local_alignment"), load_classifier(workspace).to(processes().device)
-    soft_targets = settings.soft_targets if warmup.epochs and warmup.max_steps else 0
+    soft_targets = settings.soft_targets if recipe.warmup.runs or recipe.distillation.runs else 0
 
     def log_odds(trained: Any, tasks: torch.Tensor, inputs: dict) -> tuple[torch.Tensor, torch.Tensor]:
         prompts, asked = inputs.pop("prompts"), inputs.pop("ehr_asked", None)

@@ -1,99 +1,100 @@
-"""Stage `distillation`: one encoder learns to give the mean log-odds of several, and of LightGBM.
+"""Stage `distillation`: the encoder learns to give the blended log-odds of LightGBM and of several networks.
 
-The teachers answer for augmented training records and for mixtures of two, so the student sees many more
-records than there are labels. Only the student is kept.
+The teachers learn from every patient outside the held-out split, in folds. They then answer for made-up records, so
+the student sees many more records than there are labels. Only the student is kept, with the teachers' answers for the
+patients whom they had not seen, on which stage `calibration` rests.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import TrainingArguments
 
 from ...distributed import on_main
-from ...models.ehr_positions import Positions, pad_positions
+from ...folders import writing
 from ...progress import progress
-from ..examples.augmentation import augment, mix
-from ..examples.sampling import Examples, count_steps, draw
-from ..examples.store import Case
+from ..examples.bank import Mixtures
+from ..examples.sampling import count_steps, examples_a_step
 from ..loop_trainer import LoopTrainer
 from ..runner.workspace import Workspace
-from ..teachers.trees import TreeTeacher
+from ..teachers.blend import ROWS_AT_ONCE, fit_blend
+from ..teachers.cohort import Cohort, Teacher
+from ..teachers.networks import run_network
+from ..teachers.trees import grow_trees
 from ..trainers.loop import fit, make_arguments
-from .warmup import CLASSIFIER_FILE, load_classifier, train_classifier
+from .teaching import OUT_OF_FOLD_FILE, gather_cohort, train_networks, write_out_of_fold
+from .warmup import CLASSIFIER_FILE, new_classifier
 
-#: The trees learn from this many copies of each case, augmented as the encoders' are.
-TREE_COPIES, MAX_TREE_ROWS = 6, 100_000
+TARGETS_FILE = "targets.npy"
 
 
-class DistillationTrainer(LoopTrainer):
-    def __init__(self, *args: Any, encoders: Sequence[nn.Module], tree_share: float, **kwargs: Any):
-        super().__init__(*args, **kwargs)
-        self.model_accepts_loss_kwargs = False
-        self.encoders, self.tree_share = [encoder.to(self.args.device).eval() for encoder in encoders], tree_share
+class StudentForTraining(nn.Module):
+    """The squared distance to the teachers' log-odds. Cross-entropy would neglect the order among cases of low risk."""
 
-    def batch_loss(self, model: nn.Module, inputs: dict, *_: Any, **__: Any) -> torch.Tensor:
-        """`is_asked` is `(records, tasks)`: the tasks that have a label at the time of each record."""
-        trees, is_asked = inputs.pop("tree_log_odds"), inputs.pop("is_asked")
-        with torch.no_grad():
-            encoders = torch.stack([encoder(**inputs) for encoder in self.encoders]).float().mean(0)
-        errors = model(**inputs).float() - encoders.lerp(trees, self.tree_share)
-        return (errors.square() * is_asked).sum(1).mean()
+    accepts_loss_kwargs = False
+
+    def __init__(self, student: nn.Module):
+        super().__init__()
+        self.student = student
+
+    def forward(self, labels: torch.Tensor, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {"loss": nn.functional.mse_loss(self.student(**inputs).float(), labels)}
 
 
 def distil_encoder(workspace: Workspace, folder: Path) -> None:
-    settings, cases = workspace.recipe.distillation, workspace.store.labelled("train")
-    student = load_classifier(workspace, "warmup", ehr_dropout=0.0, ehr_id_dropout=0.0)
-    if steps := count_steps(settings, len(cases)):
-        encoders = [load_classifier(workspace, "warmup")]
-        encoders += [train_classifier(workspace, folder / f"teacher_{n}", n) for n in range(1, settings.encoders)]
-        collate = Collator(workspace, grow_trees(workspace) if settings.lightgbm_share else [])
-        examples = Examples(workspace.schedule(cases, settings, steps), [], collate)
-        arguments = make_arguments(TrainingArguments, settings, folder / "loop", steps, workspace.recipe.seed, None)
-        teachers: dict[str, Any] = {"encoders": encoders, "tree_share": settings.lightgbm_share}
-        fit(DistillationTrainer(student, arguments, **teachers, **examples.trainer_arguments()), "Student")
-    on_main(save_file)(student.state_dict(), folder / CLASSIFIER_FILE)
+    settings, seed = workspace.recipe.distillation, workspace.recipe.seed
+    warmed = load_file(workspace.folder("warmup") / CLASSIFIER_FILE)
+    if not settings.runs:
+        return on_main(save_file)(warmed, folder / CLASSIFIER_FILE)
+
+    cohort = gather_cohort(workspace)
+    steps = count_steps(settings, sum(len(task.cases) for task in cohort.tasks))
+    count, random = steps * examples_a_step(settings), np.random.default_rng(seed)
+    tasks = random.integers(len(cohort.tasks), size=count)
+    mixtures = cohort.draw([task.records for task in cohort.tasks], tasks, settings.mixed_share, random)
+    mixtures.dropout = settings.position_dropout
+    targets = _teach(workspace, cohort, train_networks(workspace, cohort, folder), mixtures, tasks, folder)
+
+    def collate(rows: list[int]) -> dict[str, torch.Tensor]:
+        inputs = cohort.bank.tensors(cohort.bank.mix(mixtures[rows]))
+        return inputs | {"task_ids": torch.tensor(tasks[rows]), "labels": torch.tensor(targets[rows])}
+
+    student = new_classifier(workspace, warmed, len(cohort.tasks), workspace.has_summary, dropout=False)
+    arguments = make_arguments(TrainingArguments, settings, folder / "loop", steps, seed, None)
+    fit(LoopTrainer(StudentForTraining(student), arguments, collate, range(count)), "Student")
+    return _save(student, cohort, folder)
 
 
 @on_main
-def grow_trees(workspace: Workspace) -> list[TreeTeacher]:
-    trees, seed = [], workspace.recipe.seed
-    for task in workspace.dataset.tasks:
-        cases = workspace.store.labelled("train", task)
-        drawn = draw(cases, min(TREE_COPIES * len(cases), MAX_TREE_ROWS), seed)
-        records = [
-            workspace.positions(case, workspace.recipe.warmup, own)
-            for case, own in progress(drawn, f"Augmenting, {task}")
-        ]
-        trees.append(TreeTeacher(records, [case for case, _ in drawn], seed))
-    return trees
+def _teach(
+    workspace: Workspace, cohort: Cohort, teachers: list[Teacher], mixtures: Mixtures, tasks: np.ndarray, folder: Path
+) -> np.ndarray:
+    """The blend's log-odds for each mixture. One fold's teachers answer for it, and the student learns their mean."""
+    if not (folder / TARGETS_FILE).exists():
+        if share := workspace.recipe.distillation.lightgbm_share:
+            teachers = [*teachers, *grow_trees(cohort, share, workspace.recipe.seed)]
+        blends = [fit_blend(teachers, cohort, task) for task in range(len(cohort.tasks))]
+        write_out_of_fold(cohort, blends, folder)
+        targets, folds = np.zeros(len(tasks), np.float32), np.arange(len(tasks)) % cohort.folds
+        with progress(None, "Teachers' answers", len(tasks)) as bar:
+            for (task, fold), rows in pd.Series(tasks).groupby([tasks, folds]).indices.items():
+                for part in np.split(rows, range(ROWS_AT_ONCE, len(rows), ROWS_AT_ONCE)):
+                    targets[part] = blends[task].log_odds(fold, cohort.bank.mix(mixtures[part]))
+                    bar.update(len(part))
+        with writing(folder / TARGETS_FILE) as draft, draft.open("wb") as file:
+            np.save(file, targets)
+    return np.load(folder / TARGETS_FILE)
 
 
-class Collator:
-    def __init__(self, workspace: Workspace, trees: list[TreeTeacher]):
-        self.workspace, self.trees, self.tasks = workspace, trees, list(workspace.dataset.tasks)
-        self.cases = {task: workspace.store.labelled("train", task) for task in self.tasks}
-        self.tasks_of = defaultdict(set)
-        for case in workspace.store.labelled("train"):
-            self.tasks_of[case.record].add(case.task)
-
-    def __call__(self, pairs: list[tuple[Case, int]]) -> dict[str, torch.Tensor]:
-        records = [self._augmented(case, np.random.default_rng(seed)) for case, seed in pairs]
-        is_asked = np.array([[task in self.tasks_of[case.record] for task in self.tasks] for case, _ in pairs])
-        log_odds = np.zeros(is_asked.shape, np.float32)
-        for task, tree in enumerate(self.trees):
-            if len(rows := np.flatnonzero(is_asked[:, task])):
-                log_odds[rows, task] = tree.log_odds([records[row] for row in rows])
-        return {**pad_positions(records), "tree_log_odds": torch.tensor(log_odds), "is_asked": torch.tensor(is_asked)}
-
-    def _augmented(self, case: Case, random: np.random.Generator) -> Positions:
-        settings, store, others = self.workspace.recipe.distillation, self.workspace.store, self.cases[str(case.task)]
-        events = store.events(case.record)
-        if random.random() < settings.mixed_share:
-            events = mix(events, store.events(others[random.integers(len(others))].record), random)
-        return self.workspace.processor.positions(augment(events, settings, random))
+@on_main
+def _save(student: nn.Module, cohort: Cohort, folder: Path) -> None:
+    cases = pd.read_parquet(folder / OUT_OF_FOLD_FILE)
+    own = run_network(student, cohort.bank, cohort.bank.take(np.arange(cohort.size)))
+    cases["student"] = np.concatenate([own[task.records, n] for n, task in enumerate(cohort.tasks)])
+    with writing(folder / OUT_OF_FOLD_FILE) as draft:
+        cases.to_parquet(draft)
+    save_file(student.state_dict(), folder / CLASSIFIER_FILE)

@@ -15,8 +15,9 @@ from ...distributed import on_main
 from ...models import GlocEhrConfig
 from ...models.ehr_events import Events
 from ...models.ehr_positions import Positions, pad_positions
-from ...models.ehr_vocabulary import MASK_ID, STATISTICS, EhrVocabulary
-from ...models.modeling_ehr_encoder import EhrEncoder, normal_scores
+from ...models.ehr_vocabulary import MASK_ID, EhrVocabulary
+from ...models.modeling_ehr_encoder import EhrEncoder
+from ...models.modeling_ehr_layers import normal_scores
 from ...models.modeling_gloc_ehr import GlocEhrPreTrainedModel
 from ..examples.augmentation import augment
 from ..examples.sampling import Examples, count_steps
@@ -40,7 +41,7 @@ class EncoderForPretraining(GlocEhrPreTrainedModel):
         self.ehr_encoder = EhrEncoder(config)
         self.token_head = nn.Linear(config.ehr_hidden_size, config.ehr_vocab_size)
         self.description_head = nn.Linear(config.ehr_hidden_size, config.ehr_description_size)
-        self.value_head = nn.Linear(config.ehr_hidden_size, len(STATISTICS))
+        self.value_head = nn.Linear(config.ehr_hidden_size, max(1, config.ehr_num_statistics))
         self.post_init()
 
     accepts_loss_kwargs = False
@@ -82,7 +83,7 @@ class EncoderForPretraining(GlocEhrPreTrainedModel):
 
 def pretrain_encoder(workspace: Workspace, folder: Path) -> None:
     settings, seed = workspace.recipe.encoder, workspace.recipe.seed
-    model = EncoderForPretraining(workspace.config(), settings.contrast_weight, settings.value_weight)
+    model = EncoderForPretraining(workspace.config(summary=False), settings.contrast_weight, settings.value_weight)
     model.ehr_encoder.load_state_dict(load_file(workspace.folder("descriptions") / DESCRIPTIONS_FILE), strict=False)
     if workspace.ancestry is not None:
         model.ehr_encoder.load_state_dict(workspace.ancestry.buffers(), strict=False)

@@ -14,6 +14,7 @@ from ..runner.workspace import Workspace
 from ..trainers.loop import HISTORY_FILE
 from .comparators import comparator_predictions
 from .forecasting import read_forecast_rows
+from .teaching import read_teacher_rows
 
 
 @on_main
@@ -31,7 +32,7 @@ def evaluate_run(workspace: Workspace, folder: Path) -> None:
         predictions=_branch_predictions(workspace)
         | read_predictions(workspace.folder("baselines"))
         | comparator_predictions(workspace, workspace.dataset),
-        rows=training_sample_rows(workspace) + read_forecast_rows(workspace),
+        rows=training_sample_rows(workspace) + read_forecast_rows(workspace) + read_teacher_rows(workspace),
     )
     evaluation.write(folder, list(workspace.dataset.tasks), _training_curves(workspace.out / "stages"))
 

@@ -42,7 +42,7 @@ CHECKED_PATIENTS = 1500
 def train_forecaster(workspace: Workspace, folder: Path) -> None:
     """A source with nothing to forecast, such as a table of one row a patient, gets no forecaster."""
     settings, seed = workspace.recipe.forecasting, workspace.recipe.seed
-    if not (settings.epochs and settings.max_steps and (made := make_examples(workspace))):
+    if not (settings.runs and (made := make_examples(workspace))):
         return
     targets, examples = made
     forecaster = fit_forecaster(workspace, targets, examples.pop("train"), folder, seed).eval()

@@ -39,7 +39,7 @@ def align_globally(workspace: Workspace, folder: Path) -> None:
 
 def stays_with_courses(workspace: Workspace, settings: Alignment) -> list[Case]:
     stays = [stay for stay in workspace.store.stays("train") if stay.course or settings.compose_courses]
-    if not stays and settings.epochs and settings.max_steps:
+    if not stays and settings.runs:
         raise InputError(
             "No training stay has a discharge note with a hospital course. To compose courses from the events, set "
             "global_alignment.compose_courses=true and local_alignment.compose_courses=true."

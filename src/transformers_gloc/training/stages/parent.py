@@ -55,7 +55,7 @@ def with_parent(stages: dict[str, Stage], recipe: Recipe) -> dict[str, Stage]:
 
 @on_main
 def copy_parent(workspace: Workspace, folder: Path) -> None:
-    ask = load_pipeline(str(workspace.recipe.parent))
+    ask = load_pipeline(str(workspace.given.parent))
     load_description_backbone(ask.model)  # It embeds the new codes. If it is lost, that is said before any training.
     ask.model.save_pretrained(folder)
     ask.processor.save_pretrained(str(folder))
@@ -68,7 +68,7 @@ def copy_parent(workspace: Workspace, folder: Path) -> None:
 
 def keep_parents_patients_in_training(workspace: Workspace) -> None:
     """Move the held-out patients who trained the parent to the training split of the run's data."""
-    if not (parent := workspace.recipe.parent):
+    if not (parent := workspace.given.parent):
         return
     dataset = PreparedDataset(workspace.out / "data")
     splits = dataset.splits()

@@ -1,60 +1,109 @@
 """LightGBM on the encoder's own inputs, as a teacher. It is never part of a checkpoint."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import lightgbm
 import numpy as np
 from scipy import sparse
-from scipy.special import logit
 
-from ...models.ehr_positions import Positions
-from ...progress import progress
-from ..baselines.boosting import MAX_ROUNDS, PARAMETERS, PATIENCE
-from ..baselines.cases import labels_of, patient_folds
-from ..examples.store import Case
+from ...progress import progress, say
+from ..baselines.boosting import MAX_ROUNDS, PARAMETERS, sized_parameters
+from ..examples.bank import Batch, PositionBank
+from .cohort import Cohort, TaskCases
 
-#: Splits at random thresholds add up to a smooth function, which an encoder can follow.
-TEACHING: dict[str, Any] = PARAMETERS | {"extra_trees": True, "learning_rate": 0.04, "max_bin": 127}
-FOLDS = 4
+TEACHING: dict[str, Any] = PARAMETERS | {"learning_rate": 0.05, "max_bin": 127}
+PATIENCE = 40
+#: Follow-up counts up to this many horizons.
+LONGEST_FOLLOW_UP = 3
+#: The records from which the columns are chosen, and that are turned into rows at a time.
+SURVEYED, ROWS_AT_ONCE = 20_000, 8192
+
+
+class TreeFeatures:
+    """Each concept's latest position in the latest stay, and before it: its token and ranks, none of them 0.
+
+    A statistic that repeats another of its concept, or never changes, has no column. So a test that is measured once
+    counts as much as a column of a table does.
+    """
+
+    def __init__(self, bank: PositionBank, records: np.ndarray):
+        self.bank = bank
+        _, blocks, values = self._blocks(bank.take(records[:: len(records) // SURVEYED + 1]))
+        self.columns = np.full((2 * bank.inputs["ehr_concept_ids"].max() + 2, values.shape[1]), -1, np.int32)
+        self.width, order = 0, blocks.argsort(kind="stable")
+        found, starts = np.unique(blocks[order], return_index=True)
+        for block, own in zip(found, np.split(values[order], starts[1:]), strict=True):
+            distinct = np.sort(list({column.tobytes(): n for n, column in list(enumerate(own.T))[::-1]}.values()))
+            kept = distinct[(np.ptp(own[:, distinct], axis=0) > 0) | (distinct == 0)]
+            self.columns[block, kept] = self.width + np.arange(len(kept))
+            self.width += len(kept)
+
+    def __call__(self, batch: Batch) -> sparse.csr_matrix:
+        rows, blocks, values = self._blocks(batch)
+        columns = self.columns[blocks]
+        is_kept = columns >= 0
+        offsets = np.append(0, np.bincount(rows, is_kept.sum(1), batch.count).cumsum()).astype(np.int32)
+        return sparse.csr_matrix((values[is_kept], columns[is_kept], offsets), (batch.count, self.width))
+
+    def _blocks(self, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        inputs = self.bank.inputs
+        blocks = 2 * inputs["ehr_concept_ids"][batch.positions] + (self.bank.stays[batch.positions] > 0)
+        first = np.unique(batch.rows << 32 | blocks, return_index=True)[1]
+        positions = batch.positions[first]
+        ranks = [inputs["ehr_values"][positions].astype(np.float32) + 2] if "ehr_values" in inputs else []
+        tokens = inputs["ehr_input_ids"][positions].astype(np.float32)
+        return batch.rows[first], blocks[first], np.column_stack([tokens, *ranks])
 
 
 class TreeTeacher:
-    """One task's trees. How many is chosen by cross-validation among the training patients.
+    """For each task, the trees of each fold."""
 
-    `records` may hold several augmented copies of a case, which then count together as one.
+    def __init__(self, name: str, share: float, features: TreeFeatures):
+        self.name, self.share, self.features = name, share, features
+        self.boosters: list[list[lightgbm.Booster]] = []
+
+    def scores(self, task: int, fold: int, batch: Batch) -> np.ndarray:
+        return np.asarray(self.boosters[task][fold].predict(self.features(batch), raw_score=True))
+
+
+def grow_trees(cohort: Cohort, share: float, seed: int) -> list[TreeTeacher]:
+    """Ordinary trees, and trees that split at random thresholds, which add up to a smoother function.
+
+    The latter learn a time to event from all its follow-up, as a constant hazard, and so from censored cases too.
     """
-
-    def __init__(self, records: Sequence[Positions], cases: Sequence[Case], seed: int):
-        self.blocks = np.unique(np.concatenate([_blocks(record)[0] for record in records]))
-        labels, copies = labels_of(cases), round(len(cases) / len(set(cases)))
-        parameters = TEACHING | {name: copies * TEACHING[name] for name in ("min_data_in_leaf", "lambda_l2")}
-        parameters["seed"] = seed
-        self.prior = logit(labels.mean())
-        data, folds = lightgbm.Dataset(self._features(records), labels), patient_folds(cases, FOLDS, seed)
-        with progress(None, f"LightGBM, {cases[0].task}, choosing its size") as bar:
-            callbacks: list = [lambda _: bar.update(), lightgbm.early_stopping(PATIENCE, verbose=False)]
-            losses: dict[str, Any] = lightgbm.cv(parameters, data, MAX_ROUNDS, folds, callbacks=callbacks)
-        rounds = len(losses["valid binary_logloss-mean"])
-        with progress(None, f"LightGBM, {cases[0].task}", rounds) as bar:
-            self.booster = lightgbm.train(parameters, data, rounds, callbacks=[lambda _: bar.update()])
-
-    def log_odds(self, records: Sequence[Positions]) -> np.ndarray:
-        """Those of balanced classes, like an encoder's."""
-        return self.booster.predict(self._features(records), raw_score=True) - self.prior
-
-    def _features(self, records: Sequence[Positions]) -> sparse.csr_matrix:
-        blocks, values = zip(*map(_blocks, records), strict=True)
-        rows = np.repeat(np.arange(len(records)), [len(found) for found in blocks])
-        block, value = np.concatenate(blocks), np.concatenate(values)
-        is_known, width = np.isin(block, self.blocks), value.shape[1]
-        columns = self.blocks.searchsorted(block[is_known])[:, None] * width + np.arange(width)
-        places = rows[is_known].repeat(width), columns.ravel()
-        return sparse.csr_matrix((value[is_known].ravel(), places), (len(records), len(self.blocks) * width))
+    features = TreeFeatures(cohort.bank, np.arange(cohort.size))
+    plain, extra = (TreeTeacher(name, share / 2, features) for name in ("LightGBM", "LightGBM with random splits"))
+    for task in cohort.tasks:
+        records = (cohort.size * np.arange(cohort.copies)[:, None] + task.records).ravel()
+        parts = np.split(records, range(ROWS_AT_ONCE, len(records), ROWS_AT_ONCE))
+        rows = sparse.vstack([features(cohort.bank.take(part)) for part in parts], format="csr")
+        parameters = sized_parameters(TEACHING, len(records), task.patients) | {"seed": seed}
+        data = lightgbm.Dataset(rows, np.tile(np.nan_to_num(task.labels), cohort.copies), params=parameters).construct()
+        del rows
+        is_used = ~np.isnan(task.labels)
+        plain.boosters.append(_grow(plain.name, parameters, data, cohort, task, is_used))
+        if task.horizon_hours:
+            times, is_observed = task.follow_up
+            exposure = times.clip(0.02, LONGEST_FOLLOW_UP)
+            data.set_label(np.tile((is_observed & (times <= LONGEST_FOLLOW_UP)) / exposure, cohort.copies))
+            data.set_weight(np.tile(exposure, cohort.copies))
+            parameters, is_used = parameters | {"objective": "poisson", "learning_rate": 0.1}, np.ones_like(is_used)
+        extra.boosters.append(_grow(extra.name, parameters | {"extra_trees": True}, data, cohort, task, is_used))
+    return [plain, extra]
 
 
-def _blocks(record: Positions) -> tuple[np.ndarray, np.ndarray]:
-    """Each concept's latest position in the latest stay, and before it: its token and ranks, none of them 0."""
-    blocks, first = np.unique(2 * record.inputs["ehr_concept_ids"] + (record.stays > 0), return_index=True)
-    ranks = [2 + record.inputs["ehr_values"][first]] if "ehr_values" in record.inputs else []
-    return blocks, np.column_stack([record.token_ids[first], *ranks]).astype(np.float32)
+def _grow(
+    name: str, parameters: dict[str, Any], data: lightgbm.Dataset, cohort: Cohort, task: TaskCases, is_used: np.ndarray
+) -> list[lightgbm.Booster]:
+    """All folds stop together, at the lowest loss on their own cases as they are. One with no case stops on all."""
+    folds = []
+    for fold in range(cohort.folds):
+        inside, outside = (is_used & ((task.folds == fold) == side) for side in (True, False))
+        learned = np.tile(outside if outside.any() else is_used, cohort.copies)
+        folds.append((np.flatnonzero(learned), np.flatnonzero(inside if inside.any() else is_used)))
+    with progress(None, f"{name}, {task.name}") as bar:
+        callbacks: list = [lambda _: bar.update(), lightgbm.early_stopping(PATIENCE, verbose=False)]
+        grown: Any = lightgbm.cv(parameters, data, MAX_ROUNDS, folds, callbacks=callbacks, return_cvbooster=True)
+    if (rounds := grown["cvbooster"].best_iteration) > MAX_ROUNDS - PATIENCE:
+        say(f"{name} was still improving on {task.name} when it reached {MAX_ROUNDS:,} trees.")
+    return [lightgbm.Booster(model_str=each.model_to_string(rounds)) for each in grown["cvbooster"].boosters]

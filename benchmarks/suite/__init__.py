@@ -1,0 +1,1 @@
+"""The default recipe beside LightGBM on every open dataset. `python -m benchmarks.suite --help` lists the options."""
