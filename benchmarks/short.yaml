@@ -2,8 +2,8 @@
 extends: cpu
 backbone: {max_steps: 40}
 encoder: {max_steps: 150}
-warmup: {max_steps: 400}
-distillation: {encoders: 1, lightgbm_share: 0, max_steps: 0}
+warmup: {max_steps: 20}
+distillation: {encoders: 0, folds: 2, lightgbm_share: 0, max_steps: 500}
 global_alignment: {max_steps: 10}
 local_alignment: {max_steps: 15}
 direct: {max_steps: 300, learning_rate: 2.0e-3}

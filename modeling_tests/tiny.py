@@ -48,7 +48,7 @@ RECIPE = {
     "questions": {"moments": 40, "never_about": ["sodium", "platelet"]},
     "forecasting": {**STEPS, "hidden_size": 8, "moments_a_patient": 6, "min_patients": 5},
     "warmup": STEPS,
-    "distillation": {**STEPS, "encoders": 2},
+    "distillation": {**STEPS, "folds": 2},
     "interface": {
         "use_pointer": True,
         "global_memory_size": 2,

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from modeling_tests import tiny
 from modeling_tests.tiny import CUT, START, event
 from transformers_gloc.models import GlocEhrProcessor, RecordError, ehr_records
-from transformers_gloc.models.ehr_positions import pool
+from transformers_gloc.models.ehr_positions import make_many_positions, make_positions, pool
 from transformers_gloc.models.ehr_vocabulary import STATISTICS
 
 PROCESSORS = [tiny.processor(pool_events=pooled, max_positions=6) for pooled in (True, False)]
@@ -106,7 +106,22 @@ def test_pooled_statistics(processor):
     record = [event(hours, "LACTATE", value) for hours, value in [(9, 8), (1, 2), (20, 6), (4, 4)]]
     statistics = dict(zip(STATISTICS, pool(processor.cut(record, CUT).events)[2][0].tolist(), strict=True))
     expected = {"last": 6, "first": 2, "least": 2, "greatest": 8, "mean": 5, "sd": np.sqrt(5), "sum": 20}
-    assert statistics == pytest.approx(expected | {"change": 4, "late_mean": 7, "count": 4, "hours_since": 4})
+    expected |= {"change": 4, "late_mean": 7, "count": 4, "hours_since": 4, "last_change": -2, "hours_since_first": 23}
+    for half_life in (3, 12):
+        weights = 0.5 ** (np.array([23, 20, 15, 4]) / half_life)
+        expected[f"mean_{half_life}h"] = np.average([2, 4, 8, 6], weights=weights)
+        expected[f"count_{half_life}h"] = weights.sum()
+    expected["recent_change"] = expected["mean_3h"] - expected["mean_12h"]
+    assert statistics == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("pooled", [True, False])
+def test_records_give_the_same_positions_together_as_alone(processor, pooled):
+    records = [processor.cut(tiny.record(seed)).events for seed in range(8)]
+    for events, together in zip(records, make_many_positions(records, processor.vocabulary, pooled, 4), strict=True):
+        alone = make_positions(events, processor.vocabulary, pooled, 4)
+        np.testing.assert_equal(together.inputs, alone.inputs)
+        assert together.record_rows(range(len(alone))) == alone.record_rows(range(len(alone)))
 
 
 def test_stays_are_pooled_apart_and_the_earlier_can_be_left_out(processor):

@@ -21,7 +21,9 @@ def test_a_number_that_the_user_gives_is_kept_and_auto_survives_saving(tmp_path)
     assert (recipe.encoder.max_steps, recipe.distillation.max_steps) == (20, 7)
 
 
-@pytest.mark.parametrize("setting", ["encoder.batch_size={auto: 8}", "encoder.auto=[epochs]", "sft.max_steps={auto: -1}"])
+@pytest.mark.parametrize(
+    "setting", ["encoder.batch_size={auto: 8}", "encoder.auto=[epochs]", "sft.max_steps={auto: -1}"]
+)
 def test_auto_where_it_has_no_meaning_is_refused(setting):
     with pytest.raises(InputError, match="settings are wrong"):
         load_recipe("cpu", [setting])

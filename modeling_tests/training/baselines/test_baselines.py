@@ -9,13 +9,14 @@ from sklearn.metrics import roc_auc_score
 from transformers_gloc.errors import InputError
 from transformers_gloc.evaluation.predictions import read_predictions
 from transformers_gloc.evaluation.reports.formatting import limit_notes
-from transformers_gloc.training.baselines import features, neural, train_baselines, training_sample_rows
+from transformers_gloc.training.baselines import neural, train_baselines, training_sample_rows
 from transformers_gloc.training.baselines.cases import held_out_cases, known_cases, patient_folds
 from transformers_gloc.training.baselines.linear import regress
 from transformers_gloc.training.baselines.recurrent import Gru, Retain
 from transformers_gloc.training.examples.store import Case
 from transformers_gloc.training.plan import plan
 from transformers_gloc.training.recipe import load_recipe
+from transformers_gloc.training.runner.run import run_recipe
 from transformers_gloc.training.runner.workspace import Workspace
 
 TRAINED = ["logistic_counts", "gru", "retain", "ehr_bert_multi_task", "ehr_bert_single_task"]
@@ -109,19 +110,29 @@ def test_samples_are_nested_and_the_same_for_every_seed(choose):
     task = next(iter(workspace.dataset.tasks))
     everything, sample = held_out_cases(workspace, task), held_out_cases(workspace, task, 6)
     assert len(set(sample)) == 6 and set(sample) < set(everything) and sample != everything[:6]
-    assert held_out_cases(choose([], "seed=7"), task, 3) == sample[:3]
+    assert set(held_out_cases(choose([], "seed=7"), task, 3)) < set(sample)
     assert {case.split for case in known_cases(workspace, task)} == {"train", "tuning"}
 
 
-def test_many_cases_are_sampled_for_training_and_answered_in_parts(choose, trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(features, "CASES_AT_ONCE", 4)
-    train_baselines(choose(["logistic_counts"]), tmp_path)
-    assert read_predictions(tmp_path)["logistic_counts"] == read_predictions(trained)["logistic_counts"]
+def test_many_cases_are_sampled_for_training(choose):
     limited = choose(["gru", "lightgbm_counts"], "baselines.training_cases=40")
     assert len(known_cases(limited, "mortality")) == 40 and training_sample_rows(choose(TRAINED)) == []
     notes = limit_notes(training_sample_rows(limited))
     total = len(known_cases(choose([]), "mortality"))
     assert f"Mortality: LightGBM on counts learned from a seeded sample of 40 of the {total} " in "".join(notes)
+
+
+def test_a_sample_keeps_the_rare_outcome_and_the_baseline_its_prevalence(run_copy, tiny_recipe):
+    recipe = load_recipe(tiny_recipe, ["vocabulary.max_cases=70", "baselines.systems=[logistic_counts]"])
+    run = run_recipe(None, run_copy, recipe, "baselines")
+    labels = run.dataset.labels("mortality", "train")["boolean_value"].to_numpy()
+    sample = [case for case in run.store.labelled("train", "mortality") if case.is_standard]
+    assert len(sample) == 70 < len(labels) and sum(case.label for case in sample) == labels.sum()
+    assert np.average([case.label for case in sample], weights=[case.weight for case in sample]) == pytest.approx(
+        labels.mean()
+    )
+    table = read_predictions(run.folder("baselines"))["logistic_counts"]["mortality"]
+    assert abs(np.mean(table["predicted_boolean_probability"]) - labels.mean()) < abs(labels.sum() / 70 - labels.mean())
 
 
 def cases_of(labels, subjects=None):

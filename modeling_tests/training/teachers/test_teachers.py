@@ -21,7 +21,9 @@ def bank(processor):
 
 
 def cohort_of(bank, labels, hours=None, observed=None):
-    follow_up = [{} if hours is None else {"hours_followed": hours[n], "is_observed": observed[n]} for n in range(COUNT)]
+    follow_up = [
+        {} if hours is None else {"hours_followed": hours[n], "is_observed": observed[n]} for n in range(COUNT)
+    ]
     cases = [Case(n, n, tiny.CUT, "train", 24, "task", labels[n], **follow_up[n]) for n in range(COUNT)]
     task = TaskCases("task", cases, np.arange(COUNT), np.arange(COUNT) % 3, None if hours is None else 10)
     return Cohort(bank, COUNT, 1, 3, [task])

@@ -4,8 +4,8 @@ forecasting: {moments: 24000, max_steps: 500}
 vocabulary: {max_positions: 64}
 backbone: {hidden_size: 96, num_layers: 3, num_heads: 4, max_steps: 60}
 encoder: {max_steps: 150}
-warmup: {max_steps: 450, learning_rate: 3.0e-3}
-distillation: {encoders: 1, lightgbm_share: 0.6, max_steps: 350}
+warmup: {max_steps: 30}
+distillation: {encoders: 0, folds: 3, max_steps: 500}
 interface: {global_memory_size: 4, global_layers: [0], local_layers: [1, 2]}
 global_alignment: {max_steps: 30, max_response_tokens: 32}
 local_alignment: {max_steps: 50, max_response_tokens: 32}

@@ -1,8 +1,8 @@
 """A recipe's settings: one section a stage. What a stage's section lacks, that stage does not depend on."""
 
 import re
-from pathlib import Path
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (

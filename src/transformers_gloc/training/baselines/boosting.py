@@ -25,15 +25,18 @@ PARAMETERS: dict[str, Any] = {
     "verbosity": -1,
 }
 MAX_ROUNDS, PATIENCE = 3000, 100
-TRIAL_FOLDS, MANY_PATIENTS = 2, 25_000
+TRIAL_FOLDS = 2
+FEW_PATIENTS, MANY_PATIENTS = 2000, 25_000
 
 
 def sized_parameters(parameters: dict[str, Any], rows: int, patients: int) -> dict[str, Any]:
-    """A leaf holds as many patients whether each has one row or many, and a large cohort gets more leaves."""
-    scaled = {name: round(parameters[name] * rows / patients) for name in ("min_data_in_leaf", "lambda_l2")}
-    return (
-        parameters | scaled | {"num_leaves": round(parameters["num_leaves"] * max(1, patients / MANY_PATIENTS) ** 0.5)}
-    )
+    """A leaf holds as many patients whether each has one row or many. It shrinks in a small cohort, and a large one
+    gets more leaves.
+    """
+    factor = rows / patients * min(1, patients / FEW_PATIENTS)
+    scaled = {name: max(2, round(parameters[name] * factor)) for name in ("min_data_in_leaf", "lambda_l2")}
+    leaves = round(parameters["num_leaves"] * max(1, patients / MANY_PATIENTS) ** 0.5)
+    return parameters | scaled | {"num_leaves": leaves}
 
 
 def boost(features: sparse.csr_matrix, known: list[Case], folds: int, seed: int) -> Predict:

@@ -72,10 +72,7 @@ class Workspace:
     def has_summary(self) -> bool:
         """Whether the encoder gains a summary network in stage `distillation`."""
         settings = self.recipe.distillation
-        return (
-            bool(settings.common_concepts and settings.runs)
-            and self.recipe.vocabulary.pool_events
-        )
+        return bool(settings.common_concepts and settings.runs) and self.recipe.vocabulary.pool_events
 
     @cached_property
     def common_concepts(self) -> np.ndarray:

@@ -30,7 +30,7 @@ from .warmup import new_classifier
 OUT_OF_FOLD_FILE, TEACHERS_FILE = "out_of_fold.parquet", "teachers.json"
 KEPT_COLUMNS = ("task", "subject_id", "prediction_time", "hours_since_admission", "is_standard", "weight")
 #: A small cohort gets up to this many copies of each record, with event dropout, until it has about as many rows.
-MOST_COPIES, ENOUGH_ROWS = 4, 24_000
+MOST_COPIES, ENOUGH_ROWS = 3, 16_000
 #: The seeds of the teaching networks lie this far apart, so that runs with neighbouring seeds share none.
 MEMBER_SEEDS = 1000
 
@@ -68,8 +68,13 @@ def train_networks(workspace: Workspace, cohort: Cohort, folder: Path) -> list[T
     pretrained = load_file(workspace.folder("encoder") / ENCODER_FILE)
     pretrained = {f"ehr_encoder.{name}": weight for name, weight in pretrained.items()}
     examples = settings.teacher_epochs * max(task.patients for task in cohort.tasks) * (1 - 1 / cohort.folds)
-    loop = settings.model_copy(update={"batch_size": math.ceil(settings.batch_size / 2), "checkpoints": 1})
-    steps = min(settings.max_steps, math.ceil(examples / examples_a_step(loop)))
+    # Labels are noisier than the teachers' answers, so a teacher takes smaller steps than the student, and fewer.
+    smaller = {
+        "batch_size": settings.batch_size // (1 if settings.batch_size % 32 else 2),
+        "learning_rate": settings.learning_rate * 0.75,
+    }
+    loop = settings.model_copy(update=smaller | {"checkpoints": 1})
+    steps = math.ceil(min(settings.max_steps / 5, examples / examples_a_step(loop)))
 
     def train(kind: str, fold: int, member: int) -> NetworkForTeaching:
         set_seed(seed := workspace.recipe.seed + MEMBER_SEEDS * (1 + fold + cohort.folds * member))
