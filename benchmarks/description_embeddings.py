@@ -10,11 +10,10 @@ from accelerate import PartialState
 from transformers import AutoModel, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from transformers_gloc.errors import InputError
-from transformers_gloc.models.description_embedding import MAX_DESCRIPTION_TOKENS, embed_texts, whiten
+from transformers_gloc.models.description_embedding import MAX_DESCRIPTION_TOKENS, embed_texts, fit_whitening, whiten
 from transformers_gloc.models.ehr_vocabulary import FIRST_CONCEPT_ID, EhrVocabulary
 from transformers_gloc.training.recipe import load_recipe
 from transformers_gloc.training.runner.workspace import Workspace
-from transformers_gloc.training.stages.descriptions import fit_whitening
 
 COLUMNS = ("vectors", "treatment", "effective rank", "mean cosine", "sibling nearest", "same qualifier")
 ROWS_AT_ONCE = 1024

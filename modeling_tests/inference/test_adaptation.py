@@ -87,7 +87,7 @@ def test_a_calibrated_copy_keeps_new_codes_and_is_calibrated_there_only(
 ):
     def one_new_test(labs):
         labs = labs.copy()
-        labs.loc[labs["concept_code"] == "2524-7", ["concept_code", "concept_name"]] = ["local", "Lactic acid"]
+        labs.loc[labs["concept_code"] == "2524-7", ["concept_code", "concept_name"]] = ["local", "Panel seven"]
         return labs
 
     dataset, ask = recoded(other_hospital, tmp_path, one_new_test), load_pipeline(tiny_run.out)
@@ -103,7 +103,7 @@ def test_a_calibrated_copy_keeps_new_codes_and_is_calibrated_there_only(
     assert "long_stay" not in adapt(copy, dataset).uncalibrated
     record = [{"time": "2024-01-01", "code": "LOINC/local", "numeric_value": 9}]
     assert copy.processor.cut(record).events.concept.tolist() == [
-        copy.processor.vocabulary.findings.index("Lactic acid")
+        copy.processor.vocabulary.findings.index("Panel seven")
     ]
     assert "long_stay" in adapt(copy, tiny_run.dataset).uncalibrated
     after = copy.forward([copy.preprocess({"record": known}, task="mortality")])[0]

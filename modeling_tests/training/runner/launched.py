@@ -1,5 +1,6 @@
 """What each of the two processes of `test_distributed.py` runs: `launched.py FOLDER RECIPE SOURCE`."""
 
+import shutil
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -60,9 +61,10 @@ def main(folder, recipe, source):
 
     overrides = [f"{stage}={THRIFTY}" for stage in ("sft", "grpo")]
     overrides += ["baselines={systems: [lightgbm_counts, gru], recurrent: {max_steps: 2}}"]
-    overrides += ["evaluation.evidence_cases=0"]
+    overrides += ["evaluation={evidence_cases: 4, interventions: routes}"]
     with patch.object(grpo, "fit", fit_and_show):
         whole = run_recipe(source, folder / "whole", load_recipe(recipe, overrides))
+    on_main(shutil.copytree)(whole.out / "predictions", folder / "predictions")
     on_main((whole.out / "metrics.json").rename)(folder / "metrics.json")
     on_main((whole.folder("sft") / "model.safetensors").rename)(folder / "unkilled.safetensors")
     run_killed_once(whole.out, whole.recipe, "sft", 1)

@@ -12,6 +12,9 @@ from safetensors.torch import load_file
 
 from modeling_tests.training.runner import launched
 from transformers_gloc.errors import InputError
+from transformers_gloc.evaluation.evaluate import predict_held_out
+from transformers_gloc.evaluation.predictions import read_predictions
+from transformers_gloc.inference.loading import load_pipeline
 from transformers_gloc.training.recipe import load_recipe
 from transformers_gloc.training.runner import launch
 from transformers_gloc.training.runner.run import run_recipe
@@ -87,9 +90,13 @@ def test_a_killed_stage_ends_as_if_it_had_not_been_with_lora_bf16_and_checkpoint
 
 def test_every_stage_runs_and_each_shared_rationale_cites_its_own_record(two_processes, tiny_recipe):
     systems = {row["system"] for row in json.loads((two_processes / "metrics.json").read_text())}
-    assert {"direct", "reasoning", "lightgbm_counts", "gru"} <= systems
+    assert {"direct", "reasoning", "local_route_off", "lightgbm_counts", "gru"} <= systems
     assert (two_processes / "phenotypes" / "embeddings.parquet").exists()
     run = Workspace(load_recipe(tiny_recipe), two_processes / "whole")
+    alone = {}
+    predict_held_out(load_pipeline(run.out), run.dataset, "mortality", {"direct": "direct"}, alone)
+    shared = read_predictions(two_processes / "predictions")["direct"]["mortality"]
+    assert shared[-1].to_pylist() == pytest.approx(alone["direct"]["mortality"][-1].to_pylist(), abs=1e-4)
     assert len(rationales := read_rationales(run)) == 28
     for rationale in rationales:
         view = run.positions(run.store.cases[rationale.case], run.recipe.rationales, rationale.seed)

@@ -11,13 +11,13 @@ from transformers_gloc.data import prepare
 from transformers_gloc.errors import InputError
 from transformers_gloc.inference.loading import load_pipeline
 from transformers_gloc.models.answer_scoring import direct_log_odds
+from transformers_gloc.models.description_embedding import fit_whitening
 from transformers_gloc.models.ehr_positions import pad_positions
 from transformers_gloc.models.ehr_vocabulary import MASK_ID, VOCABULARY_FILE, EhrVocabulary
 from transformers_gloc.training.examples.sampling import draw
 from transformers_gloc.training.recipe import load_recipe
 from transformers_gloc.training.runner.run import run_recipe
 from transformers_gloc.training.settings import Questions, Vocabulary
-from transformers_gloc.training.stages.descriptions import fit_whitening
 from transformers_gloc.training.stages.encoder import hide
 from transformers_gloc.training.stages.rationales import read_rationales
 from transformers_gloc.training.stages.vocabulary import fit_vocabulary, level_edges

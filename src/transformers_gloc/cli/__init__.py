@@ -3,7 +3,7 @@
 import typer
 
 from ..process_state import as_command
-from .asking import calibrate, embed, evaluate, explain, predict, threshold
+from .asking import calibrate, embed, evaluate, explain, match, predict, threshold
 from .data import draft_mapping, prepare, simulate
 from .publishing import publish
 from .serving import serve
@@ -17,7 +17,7 @@ app = typer.Typer(
 )
 for command in (
     *(demo, simulate, prepare, run),
-    *(predict, explain, embed, serve, evaluate, calibrate, threshold),
+    *(predict, explain, embed, serve, evaluate, match, calibrate, threshold),
     *(phenotype, summarize, publish),
 ):
     app.command()(command)

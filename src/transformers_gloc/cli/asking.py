@@ -1,5 +1,6 @@
 """The commands that put a dataset to a finished model."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timedelta
@@ -11,7 +12,7 @@ from typer import Argument, Option
 from ..errors import InputError
 from ..folders import replacing, scratch_folder
 from ..process_state import keep_freed_memory
-from .options import At, DataOverrides, Model, OutFolder, Question, Source, TaskName, console
+from .options import At, DataOverrides, Matches, Model, OutFolder, Question, Source, TaskName, console
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -42,6 +43,7 @@ def predict(
     every: Every = None,
     cases: CaseFile = None,
     explain: Annotated[bool, Option("--explain", help="Answer with evidence and reasoning.")] = False,
+    matches: Matches = None,
     overrides: DataOverrides = None,
 ) -> None:
     """Answer for every stay that has reached the task's prediction time, or at the times that you give."""
@@ -52,7 +54,7 @@ def predict(
     interval, ask = _interval(at, every, cases), load_model(model)
     questions = _questions(ask, within, task=task, question=question, event=event, below=below, above=above)
     with open_dataset(ask, data, out.parent, overrides) as dataset:
-        console.print(adapt(ask, dataset).summary())
+        console.print(adapt(ask, dataset, matches).summary())
         points = _listed_points(dataset, interval, cases, out.parent, overrides)
         if points is None:
             points = points_to_ask(ask, dataset, questions[0], at and dataset.on_clock(at))
@@ -74,6 +76,7 @@ def explain(
     within: Within = None,
     at: At = None,
     html: Annotated[Path | None, Option(help="Also write the case as a page, with a risk curve and timeline.")] = None,
+    matches: Matches = None,
     overrides: DataOverrides = None,
 ) -> None:
     """Show one case with its evidence, and what removing each finding does to the probability."""
@@ -86,7 +89,7 @@ def explain(
     ask = load_model(model)
     questions = _questions(ask, within, task=task, question=question, event=event, below=below, above=above)
     with open_dataset(ask, data, html.parent if html else Path(), overrides) as dataset:
-        console.print(adapt(ask, dataset).summary())
+        console.print(adapt(ask, dataset, matches).summary())
         explainer, subject_id = CaseExplainer(ask, dataset), dataset.subject_id(subject)
         cases = [explainer.explain(subject_id, asked, at and dataset.on_clock(at)) for asked in questions]
     for case in cases:
@@ -104,6 +107,7 @@ def embed(
     at: At = None,
     every: Every = None,
     cases: CaseFile = None,
+    matches: Matches = None,
     overrides: DataOverrides = None,
 ) -> None:
     """Write a vector for each case: a patient's record up to a prediction time."""
@@ -114,7 +118,7 @@ def embed(
     check_embedding_file(out)
     interval, ask = _interval(at, every, cases), load_model(model)
     with open_dataset(ask, data, out.parent, overrides) as dataset:
-        console.print(adapt(ask, dataset).summary())
+        console.print(adapt(ask, dataset, matches).summary())
         points, at = _listed_points(dataset, interval, cases, out.parent, overrides), at and dataset.on_clock(at)
         if points is None:
             points = points_to_ask(ask, dataset, {"task": task}, at) if task else points_of_all_tasks(ask, dataset, at)
@@ -133,6 +137,7 @@ def evaluate(
     chain_cases: Annotated[int, Option(min=1, help="Cases a task that are also answered with a chain.")] = 5000,
     chains: Annotated[int, Option(min=1, help="Free chains a case, as in the paper, which has 5.")] = 1,
     held_out: Annotated[bool, Option("--held-out", help="Only that split, if the model saw some of DATA.")] = False,
+    matches: Matches = None,
     overrides: DataOverrides = None,
 ) -> None:
     """Write metrics and a report: on every patient who neither trained nor calibrated the model."""
@@ -145,12 +150,14 @@ def evaluate(
         replacing(out, RESULTS_MARKER) as draft,
         open_dataset(ask := load_model(model), data, draft, overrides) as dataset,
     ):
-        console.print((coverage := adapt(ask, dataset)).summary())
+        console.print((coverage := adapt(ask, dataset, matches)).summary())
         evaluate_model(ask, dataset, coverage, draft, held_out, model, **options)
     print_results(console, out)
 
 
-def calibrate(model: Model, data: Source, out: OutFolder, overrides: DataOverrides = None) -> None:
+def calibrate(
+    model: Model, data: Source, out: OutFolder, matches: Matches = None, overrides: DataOverrides = None
+) -> None:
     """Write a copy of the model that is calibrated on another hospital's tuning split."""
     from ..evaluation.external_validation import MODEL_MARKER, calibrate_copy
     from ..inference.adaptation import adapt
@@ -159,10 +166,30 @@ def calibrate(model: Model, data: Source, out: OutFolder, overrides: DataOverrid
         replacing(out, MODEL_MARKER) as draft,
         open_dataset(ask := load_model(model), data, draft, overrides) as dataset,
     ):
-        console.print(adapt(ask, dataset).summary())
+        console.print(adapt(ask, dataset, matches).summary())
         calibrate_copy(ask, dataset, draft)
     for name, task in ask.processor.tasks.items():
         console.print(f"{name}: {'calibrated' if task.is_calibrated else 'not calibrated, for too few tuning cases'}")
+
+
+def match(
+    model: Model,
+    data: Source,
+    out: Annotated[Path, Option(help="A new .csv file.")],
+    matches: Matches = None,
+    overrides: DataOverrides = None,
+) -> None:
+    """Write how the model reads another hospital's codes, for you to correct and pass back with --matches."""
+    from ..inference.adaptation import find_matches, source_codes
+    from ..inference.match_files import check_match_file, write_matches
+
+    check_match_file(out)
+    with open_dataset(ask := load_model(model), data, out.parent, overrides) as dataset:
+        found = find_matches(ask, dataset, codes := source_codes(dataset), matches)
+    write_matches(out, found, ((code.code, code.name, code.events) for code in codes), ask.processor.vocabulary)
+    counts = ", ".join(f"{count:,} {status}" for status, count in Counter(m.status for m in found).most_common())
+    console.print(f"Wrote {len(found):,} codes to {out}{f': {counts}' * bool(found)}.", markup=False)
+    console.print("Correct the columns `use` and `match`, and give the file to other commands as --matches.")
 
 
 def threshold(

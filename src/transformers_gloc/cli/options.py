@@ -32,6 +32,7 @@ OutFolder = Annotated[Path, Option(help="A new folder, or one that this command 
 TaskName = Annotated[str | None, Option(help="A task that the model was trained on.")]
 Question = Annotated[str | None, Option(help="A question, in place of --task.")]
 At = Annotated[datetime | None, Option(parser=_time, metavar="TIME", help="Ask at this time: 2024-03-02T08:00.")]
+Matches = Annotated[Path | None, Option(metavar="FILE", help="Your corrected copy of the file of `gloc match`.")]
 DataOverrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="A setting for reading data.")]
 
 

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from ..errors import InputError
 from .asking import load_model, open_dataset
-from .options import DataOverrides, Model, console, path_or_url
+from .options import DataOverrides, Matches, Model, console, path_or_url
 
 
 def serve(
@@ -18,6 +18,7 @@ def serve(
     data: Annotated[Path | None, Argument(parser=path_or_url, help="Records to explore in the browser.")] = None,
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     host: Annotated[str, Option(help="Any address but loopback needs a token in GLOC_TOKEN.")] = "127.0.0.1",
+    matches: Matches = None,
     overrides: DataOverrides = None,
 ) -> None:
     """Answer POST /ask and, with DATA, show its patients in the browser."""
@@ -26,12 +27,14 @@ def serve(
     from ..inference.adaptation import adapt
     from ..serving.app import create_app, listen, make_server
 
+    if matches and data is None:
+        raise InputError("--matches needs DATA. To keep the matches in a model, use `gloc calibrate`.")
     token, dataset = os.environ.get("GLOC_TOKEN") or None, None
     with listen(host, port, token) as listener, ExitStack() as stack:
         ask = load_model(model)
         if data is not None:
             dataset = stack.enter_context(open_dataset(ask, data, Path(), overrides))
-            console.print(adapt(ask, dataset).summary())
+            console.print(adapt(ask, dataset, matches).summary())
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
         hint = " In a browser, add ?token= and the token." * bool(token)
         console.print(f"Serving at {address} until Ctrl-C.{hint}", markup=False, soft_wrap=True)

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from ..data import PreparedDataset
+from ..distributed import on_main
 from ..inference.batching import answer_split
 from ..models import EhrQuestionAnsweringPipeline
 from .durations import duration_rows
@@ -41,7 +43,7 @@ class HeldOutEvaluation:
     Attributes:
         chain_cases: Cases a task that are also answered with a chain. With more, a seeded sample is. 0 means none.
         evidence_cases: Cases a task for the evidence analyses.
-        interventions: Whether those include deletions, masked slots and closed routes.
+        interventions: Whether those include deletions, masked slots and closed routes, or only the "routes".
         chains: Free chains a case in those analyses.
         sft: The checkpoint before GRPO, whose free chains are compared.
         predictions, rows: Those of other systems, and further rows of metrics.json. The model's own are added.
@@ -51,7 +53,7 @@ class HeldOutEvaluation:
     dataset: PreparedDataset
     chain_cases: int = CHAIN_CASES
     evidence_cases: int = 500
-    interventions: bool = True
+    interventions: bool | Literal["routes"] = True
     chains: int = 1
     resamples: int = 1000
     sft: EhrQuestionAnsweringPipeline | None = None
@@ -59,14 +61,22 @@ class HeldOutEvaluation:
     rows: Rows = field(default_factory=list)
 
     def write(self, folder: Path, tasks: Sequence[str], curves: dict[str, Rows] | None = None) -> None:
-        """Answer `tasks` and write the results into `folder`. `curves` holds each training loop's log history."""
+        """Answer `tasks` and write the results into `folder`. `curves` holds each training loop's log history.
+
+        In a launch every process calls this, and answers its share.
+        """
         own: Predictions = {}
         analysis = EvidenceAnalysis(self.ask, self.sft)
         for task in tasks:
             self._answer(task, own)
             if self.evidence_cases and self.chain_cases:
-                analysis.add_task(self.dataset, task, self.evidence_cases, self.interventions, self.chains)
-        predictions = own | self.predictions
+                chained = own["reasoning"][task]
+                analysis.add_task(self.dataset, task, self.evidence_cases, self.interventions, self.chains, chained)
+        on_main(self._score)(folder, own | self.predictions, analysis, curves)
+
+    def _score(
+        self, folder: Path, predictions: Predictions, analysis: EvidenceAnalysis, curves: dict[str, Rows] | None
+    ) -> None:
         metrics = score_systems(predictions, self.dataset, self.resamples) + self.rows + analysis.rows(self.resamples)
         metrics += duration_rows(self.ask, self.dataset, self.resamples)
         title = f"GLoC-EHR on {self.dataset.name}"

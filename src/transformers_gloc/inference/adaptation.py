@@ -4,6 +4,8 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Container
 from dataclasses import asdict, dataclass, field, replace
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import duckdb
@@ -23,15 +25,19 @@ from ..data.provenance import origins_of, strictest
 from ..errors import InputError
 from ..models import EhrQuestionAnsweringPipeline
 from ..models.description_backbone import BACKBONE_FOLDER
-from ..models.description_embedding import embed_texts, whiten
+from ..models.description_embedding import embed_texts, fit_whitening, whiten
 from ..models.ehr_spelling import BIRTH, DEATH, DISCHARGE, canonical_code, canonical_unit
 from ..models.ehr_tasks import MIN_KNOWN_SHARE
 from ..models.ehr_vocabulary import Concept, EhrVocabulary, Fault, words_of
+from .description_matching import Embedder, Match, Unknown, match_descriptions
+from .match_files import read_matches
 from .units import learn_source_units, learn_units
 
 SITE_STAYS = 20
 MIN_UNDERSTOOD = 0.1
 LISTED_UNITS = 5
+#: The last hidden state of this text tells synonyms better than the mean over a description does.
+MEANING, MAX_NAME, MEANING_SHRINKAGE = 'The medical term "{}" means', 200, 3
 
 
 @dataclass
@@ -46,6 +52,7 @@ class Coverage:
         unread: Known or matched, but with a number in a unit that the model neither knows nor can convert.
         unread_units: Each such test with its unit, the most frequent first.
         uncalibrated: The tasks whose calibration was fitted at another source, or not at all.
+        likely, doubtful: The codes whose match, which is not certain, is used, and those whose match is not.
     """
 
     known: float
@@ -55,12 +62,19 @@ class Coverage:
     uncalibrated: list[str]
     unread: float = 0.0
     unread_units: list[str] = field(default_factory=list)
+    likely: int = 0
+    doubtful: int = 0
 
     def summary(self) -> str:
         text = (
             f"Understood {self.understood:.1%} of the events: {self.known:.1%} have a known code, {self.matched:.1%} "
             f"were matched to one, and {self.embedded:.1%} were embedded from theirs."
         )
+        if self.likely or self.doubtful:
+            text += (
+                f" Of the codes in other words, {self.likely:,} have a likely match, which is used, and "
+                f"{self.doubtful:,} a doubtful one, which is not. Review them with `gloc match`."
+            )
         if self.unread_units:
             listed = "; ".join(self.unread_units[:LISTED_UNITS]) + "; ..." * (len(self.unread_units) > LISTED_UNITS)
             text += f" Not understood, for their unit, are {self.unread:.1%}: {listed}."
@@ -123,12 +137,18 @@ def record_source(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -
     config.data_origins = known if origin in known else [*known, origin]
 
 
-def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Coverage:
-    """Teach the pipeline, in place, the codes and units of `dataset`, and withdraw calibration fitted elsewhere."""
+def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, reviewed: Path | None = None) -> Coverage:
+    """Teach the pipeline, in place, the codes and units of `dataset`, and withdraw calibration fitted elsewhere.
+
+    `reviewed` is a file of `gloc match`, whose decisions go before the model's own.
+    """
     processor, config, sites = ask.processor, ask.model.config, fingerprints_of(dataset)
-    is_home = has_shaped(ask, sites)
+    is_home, vocabulary, codes = has_shaped(ask, sites), processor.vocabulary, source_codes(dataset)
+    calibrated_with = dict(vocabulary.aliases)
+    matches = find_matches(ask, dataset, codes, reviewed)
+    is_changed = any(m.status == "reviewed" and m.known != calibrated_with.get(m.code) for m in matches)
     processor.tasks = {
-        name: task if task.site in sites else replace(task, is_calibrated=False)
+        name: task if task.site in sites and not is_changed else replace(task, is_calibrated=False)
         for name, task in processor.tasks.items()
     }
     if processor.forecasts and config.site_fingerprint not in sites:
@@ -136,10 +156,7 @@ def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Covera
             target.is_calibrated = False
     if not is_home:
         record_source(ask, dataset)
-    vocabulary, codes, events, new = processor.vocabulary, _codes(dataset), Counter[str](), []
-    # A model that was fine-tuned here reads this source through the aliases that it was trained with.
-    if (config.site_fingerprint in sites and not config.fine_tuned_from) or not is_home:
-        vocabulary.aliases = {} if is_home else _aliases(vocabulary, codes, sites[0])
+    events, new = Counter[str](), []
     if vocabulary.min_patients is not None or not is_home:  # A checkpoint of format 1 keeps its answers at home.
         adapt_units(vocabulary, dataset, codes)
     usual, unread = vocabulary.code_frequencies, Counter[str]()
@@ -169,37 +186,101 @@ def adapt(ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset) -> Covera
             f"The model, trained on {config.trained_on}, understands {understood:.0%} of the events of {dataset.name}, "
             f"which has {relied_on:.0%} of its usual findings. "
             f"It needs {MIN_UNDERSTOOD:.0%} and {MIN_KNOWN_SHARE:.0%}. "
-            "Give the codes the descriptions and units that it knows, or train on this source."
+            "Match its codes to the model's with `gloc match` and --matches, or train on this source."
         )
     if new:
         names = storable_names(dataset)  # `gloc calibrate` saves these concepts.
         add_concepts(ask, [replace(concept, name=names[code]) for code, concept in new])
     uncalibrated = [name for name, task in processor.tasks.items() if not task.is_calibrated]
     units = [unit for unit, _ in unread.most_common()]
-    return Coverage(known_share, matched, embedded, understood, uncalibrated, unread_share, units)
+    likely, doubtful = (sum(match.status == status for match in matches) for status in ("likely", "doubtful"))
+    return Coverage(known_share, matched, embedded, understood, uncalibrated, unread_share, units, likely, doubtful)
+
+
+def find_matches(
+    ask: EhrQuestionAnsweringPipeline, dataset: PreparedDataset, codes: list[SourceCode], reviewed: Path | None = None
+) -> list[Match]:
+    """Set the vocabulary's aliases for `dataset`, and tell how each code that it does not know by itself is read.
+
+    A source that calibrated the model keeps the aliases that it was calibrated with.
+    """
+    vocabulary, sites = ask.processor.vocabulary, fingerprints_of(dataset)
+    is_home, usual, own = has_shaped(ask, sites), vocabulary.code_frequencies, {source.code for source in codes}
+    # A model that was fine-tuned here reads this source through the aliases that it was trained with.
+    if (ask.model.config.site_fingerprint in sites and not ask.model.config.fine_tuned_from) or not is_home:
+        vocabulary.aliases = {} if is_home else _aliases(vocabulary, codes, sites[0])
+    decided = read_matches(reviewed, usual) if reviewed else {}
+    aliases = {code: twin for code, twin in vocabulary.aliases.items() if code not in decided}
+    for code, known in (decided := {code: known for code, known in decided.items() if code in own}).items():
+        if known or (code in usual and vocabulary.read_as(code) != code):  # A known code means something else here.
+            aliases[code] = known or f"{code}@{sites[0]}"
+    vocabulary.aliases = aliases
+    matches = {code: Match(code, twin, "same") for code, twin in vocabulary.aliases.items() if twin in usual}
+    unknown = [each for each in codes if each.code not in decided and vocabulary.read_as(each.code) not in usual]
+    matches |= {source.code: Match(source.code, None, "none") for source in unknown}
+    missing = usual.keys() - {BIRTH, *map(vocabulary.read_as, own)}
+    if unknown and missing and not is_home:
+        found = match_descriptions(vocabulary, _profiles(dataset, unknown), missing, _embedder(ask))
+        vocabulary.aliases = vocabulary.aliases | {match.code: str(match.known) for match in found if match.is_used}
+        matches |= {match.code: match for match in found}
+    matches |= {code: Match(code, known, "reviewed") for code, known in decided.items()}
+    return [match for code, match in matches.items() if code in own]
+
+
+def _profiles(dataset: PreparedDataset, codes: list[SourceCode]) -> list[Unknown]:
+    """How many patients have each code, and the spread of one value from each, chosen by its hash."""
+    units = [max(sorted(source.numbers), key=source.numbers.__getitem__, default="") for source in codes]
+    with duckdb.connect(config={"temp_directory": ""}) as db:
+        db.register("wanted", pa.table({"code": [source.code for source in codes], "usual_unit": units}))
+        query = f"""
+            SELECT code, count(*), quantile_cont(value, [0.2, 0.5, 0.8]) FROM (
+                SELECT code, arg_min(numeric_value, hash(time, numeric_value))
+                             FILTER (trim(coalesce(unit, '')) = usual_unit) AS value
+                FROM {parquet(*dataset.event_files)} JOIN wanted USING (code) GROUP BY code, subject_id
+            ) GROUP BY code"""
+        found = {code: (patients, quantiles) for code, patients, quantiles in db.execute(query).fetchall()}
+    total = len(dataset.splits())
+    return [
+        Unknown(code, name, kind, found[code][0], found[code][0] / total, unit, found[code][1])
+        for (code, name, kind, *_), unit in zip(codes, units, strict=True)
+    ]
+
+
+def _embedder(ask: EhrQuestionAnsweringPipeline) -> Embedder | None:
+    """What the backbone expects each description to mean. One that was trained from scratch knows no other words."""
+    if not ask.processor.open_questions:
+        return None
+    backbone = cache(lambda: load_description_backbone(ask.model).float().to(ask.model.device))
+
+    def embed(names: list[str]) -> np.ndarray:
+        texts = [MEANING.format(name.lower()[:MAX_NAME]) for name in names]
+        states = embed_texts(backbone(), ask.processor.tokenizer, texts, last_token=True)
+        return whiten(states, *fit_whitening(states, states.shape[1], MEANING_SHRINKAGE)).numpy()
+
+    return embed
 
 
 def match_codes(vocabulary: EhrVocabulary, dataset: PreparedDataset) -> dict[str, str]:
-    """The aliases by which `vocabulary` reads the codes of `dataset`."""
-    return _aliases(vocabulary, _codes(dataset), site_of(dataset))
+    """The aliases by which `vocabulary` reads the codes of `dataset` that have a known description."""
+    return _aliases(vocabulary, source_codes(dataset), site_of(dataset))
 
 
 def adapt_units(vocabulary: EhrVocabulary, dataset: PreparedDataset, codes: list[SourceCode] | None = None) -> None:
     """Teach `vocabulary` to convert the units of `dataset`, and those that its source had."""
     doubtful = mislabelled_tests(dataset.mixed_units)
-    trusted = (each for each in codes or _codes(dataset) if each.code not in doubtful)
+    trusted = (each for each in codes or source_codes(dataset) if each.code not in doubtful)
     learn_units(vocabulary, ((each.code, *unit) for each in trusted for unit in each.unit_patients.items()))
     learn_source_units(vocabulary, dataset)
 
 
 def forget_rare_aliases(vocabulary: EhrVocabulary, dataset: PreparedDataset) -> None:
     """Before a model is saved: an alias names a code of `dataset`, and a rare one may identify a patient."""
-    rare = {code for code, *_, patients in _codes(dataset) if patients < MIN_PATIENTS}
+    rare = {code for code, *_, patients in source_codes(dataset) if patients < MIN_PATIENTS}
     rare -= {concept.code for concept in vocabulary.concepts}
     vocabulary.aliases = {code: twin for code, twin in vocabulary.aliases.items() if code not in rare}
 
 
-def _codes(dataset: PreparedDataset) -> list[SourceCode]:
+def source_codes(dataset: PreparedDataset) -> list[SourceCode]:
     with duckdb.connect(config={"temp_directory": ""}) as db:
         db.register("codes", dataset.codes())
         db.register("splits", dataset.splits())

@@ -16,8 +16,9 @@ from ..models.answering import Query
 from ..models.ehr_events import Snapshot
 from ..models.ehr_tasks import TaskSpec
 from ..progress import progress
+from .sharing import map_shared
 from .timelines import read_timelines
-from .workers import count_workers, map_in_workers
+from .workers import count_workers
 
 Result = TypeVar("Result")
 #: A batch holds about this many numbers in one layer of a 64-token chain, whatever the model's width.
@@ -75,11 +76,11 @@ def map_batches(
     description: str,
     function: Callable[[list[Asked]], Result],
 ) -> Iterator[Result]:
-    """`function` of each batch of `read_in_batches`, in order. Many cases are shared among the CPU's cores."""
+    """`function` of each batch of `read_in_batches`, in order. A launch's processes, or the cores, share them."""
     size, workers = batch_size(ask), count_workers(ask.model.device, len(points))
     with progress(None, description, len(points)) as bar:
-        batches = partial(_batches, dataset, points, size)
-        for count, result in map_in_workers(lambda batch: (len(batch), function(batch)), batches, workers):
+        batches, name = partial(_batches, dataset, points, size), f"{len(points)} by {size} {description}"
+        for count, result in map_shared(lambda batch: (len(batch), function(batch)), batches, name, workers):
             yield result
             bar.update(count)
 

@@ -10,10 +10,10 @@ from typing import Any
 import pyarrow as pa
 
 from ..data import PreparedDataset, Task
-from ..distributed import is_launched, is_main, processes, shared_map
+from ..distributed import is_main
 from ..errors import InputError
 from ..models import EhrQuestionAnsweringPipeline
-from .batching import Asked, Question, batch_size, find_question, map_batches, read_in_batches, take_snapshots
+from .batching import Asked, Question, find_question, map_batches, take_snapshots
 from .case_files import CASE_FIELDS, check_case_file, write_case_file
 
 EVENT = pa.struct(
@@ -117,14 +117,9 @@ def write_cases(
             rows += [row | case | {"source_id": source_id} for row in own]
         return pa.Table.from_pylist(rows, schema)
 
-    def launched_tables() -> Iterator[pa.Table]:
-        batches = read_in_batches(dataset, points, batch_size(ask), description)
-        while one_each := list(islice(batches, processes().num_processes)):
-            yield from shared_map(lambda own: list(map(table_of, own)), one_each)
-
     def tables() -> Iterator[pa.Table]:
         nonlocal empty
-        for table in launched_tables() if is_launched() else map_batches(ask, dataset, points, description, table_of):
+        for table in map_batches(ask, dataset, points, description, table_of):
             empty += table.column(len(CASE_FIELDS)).null_count
             yield table
 

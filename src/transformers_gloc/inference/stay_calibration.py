@@ -10,7 +10,7 @@ from ..data.aggregates import patient_numbers, shared_quantiles
 from ..data.stay_cases import cases_through_stays
 from ..models import EhrQuestionAnsweringPipeline
 from ..models.ehr_tasks import TaskSpec, stay_scale
-from .batching import ask_in_batches
+from .batching import Asked, map_batches, preprocess
 
 CASES_A_STAY, MAX_CASES = 6, 12_000
 #: How far the slope and the intercept are expected to stray from 1 and 0. Few tuning patients then move them little.
@@ -25,14 +25,17 @@ def answer_through_stays(
     """Tuning cases at random times, with their log-odds under the standard map. Only built-in tasks have any."""
     labelled = len(dataset.labels(task, "tuning"))
     cases = cases_through_stays(dataset, task, "tuning", min(CASES_A_STAY, MAX_CASES / max(labelled, 1)))
-    rows = []
-    for batch in ask_in_batches(ask, dataset, cases, f"{task}, through the stay", task=task) if len(cases) else ():
-        known = [(asked.point, asked.query) for asked in batch if asked.query]
+
+    def answer(batch: list[Asked]) -> list[tuple]:
+        known = [(asked.point, asked.query) for asked in preprocess(ask, batch, task=task) if asked.query]
         log_odds = ask.log_odds([query for _, query in known], "direct") if known else []
-        for (point, query), value in zip(known, log_odds, strict=True):
-            hours = query.snapshot.hours_since_admission
-            rows.append((point.subject_id, hours, platt[0] * value + platt[1], point.label, 1.0))
-    return pd.DataFrame(rows, columns=COLUMNS)
+        return [
+            (point.subject_id, query.snapshot.hours_since_admission, platt[0] * value + platt[1], point.label, 1.0)
+            for (point, query), value in zip(known, log_odds, strict=True)
+        ]
+
+    batches = map_batches(ask, dataset, cases, f"{task}, through the stay", answer) if len(cases) else ()
+    return pd.DataFrame([row for rows in batches for row in rows], columns=COLUMNS)
 
 
 def fit_through_stay(cases: pd.DataFrame, dataset: PreparedDataset, spec: TaskSpec) -> list[list[float]] | None:

@@ -140,13 +140,14 @@ class Answerer:
     def after_chain(
         self,
         queries: Sequence[Query],
-        grounded: bool = True,
+        grounded: bool | None = None,
         seed: int | None = None,
         max_chain_tokens: int | None = None,
         offered: Sequence[Iterable[str]] | None = None,
     ) -> list[Reply]:
         """A grounded chain cites only the `offered` findings, by default all that the record has."""
         memory, prompts = encode_once(self.model, [q.positions for q in queries]), [query.prompt for query in queries]
+        grounded = self.model.config.grounded_chains if grounded is None else grounded
         findings = (offered or [query.findings for query in queries]) if grounded else None
         # With the record and the question in it, one seed gives different cases different random numbers.
         seeds = None if seed is None else [(int(seed), q.positions.token_ids.tobytes(), *q.prompt) for q in queries]
@@ -160,7 +161,8 @@ class Answerer:
 
     def _explain_directly(self, replies: list[Reply], decoding: dict[str, Any]) -> None:
         """A free chain says which findings to measure. A sampled one picks among those that matter."""
-        queries, is_free = [reply.query for reply in replies], not decoding.get("grounded", True)
+        queries = [reply.query for reply in replies]
+        is_free = not decoding.get("grounded", self.model.config.grounded_chains)
         written = self.after_chain(queries, **decoding) if is_free else []
         cited = [filter(None, reply.matches) for reply in written]
 

@@ -51,11 +51,13 @@ class GlocEhrConfig(Qwen3Config):
             lie at the paper's fractions of the depth. An empty list removes the route.
         use_mean_state: The resampler's queries start with a projection of the mean of the encoder's states.
         use_pointer: The token after the global memory also carries the test that the question names.
+        standardized: Cross-attention works at the scale of a pretrained backbone, by fixed statistics.
         gate_init: Starting logit of every cross-attention gate.
         selector_temperature: Temperature of the softmax that weighs positions in soft selection.
         forecast_shape: The forecaster's concepts, tests, their horizons, other events and theirs. None without one.
         forecast_hidden_size, forecast_members, forecast_dropout: Its width, its networks, and their dropout.
         answer_after_chain: The pipeline gives the answer after a chain, as the paper does, and not the direct one.
+        grounded_chains: By default a chain can cite only the findings of the record. The paper decodes freely.
         explains: False for a checkpoint from before SFT, which cannot give evidence.
         trained_on, site_fingerprint: The name of the source that trained the checkpoint, and that site's fingerprint.
         training_splits: For that site and each that trained a parent checkpoint, a digest of how it was split.
@@ -104,6 +106,7 @@ class GlocEhrConfig(Qwen3Config):
     local_layers: list[int] | None = None
     use_mean_state: bool = False
     use_pointer: bool = False
+    standardized: bool = False
     gate_init: float = -2.0
     selector_temperature: float = 1.0
 
@@ -112,6 +115,7 @@ class GlocEhrConfig(Qwen3Config):
     forecast_members: int = 1
     forecast_dropout: float = 0.1
     answer_after_chain: bool = False
+    grounded_chains: bool = True
     explains: bool = True
 
     format_version: int = FORMAT_VERSION

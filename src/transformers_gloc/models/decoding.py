@@ -39,27 +39,33 @@ def decode(
     grammars: Sequence[Grammar],
     choose: Chooser = greedy,
     prompt_of: Sequence[int] | None = None,
-) -> None:
+) -> torch.Tensor:
     """Run each grammar to its end. Grammar `n` continues prompt `prompt_of[n]`, by default prompt `n`.
 
     Unlike `generate`, this reads a prompt once for all its rows, and drops the rows that have ended.
+
+    Returns:
+        `(grammars, hidden_size)`, the final hidden state from which each grammar's last token was chosen.
     """
     prompt_of, read = list(prompt_of or range(len(prompts))), prefill(model, text, prompts, memory, use_cache=True)
     assert read.cache is not None and read.memory is not None
     mask = torch.where(read.mask > 0, 0, MASKED).to(read.states.dtype)[:, None, None]
     lengths, states, rows = read.mask.sum(1, keepdim=True), read.states[prompt_of, -1], list(range(len(grammars)))
     allowed = {row: next(grammar) for row, grammar in enumerate(grammars)}
+    last_states = torch.empty_like(states)
     for step in count():
         logits = _restrict(model.lm_head(states).float(), [allowed.get(row) for row in rows])
         logits[:, model.config.ehr_token_id] = -torch.inf
         tokens = choose(logits, rows)
-        for row, token in zip(rows, tokens.tolist(), strict=True):
-            try:
-                allowed[row] = grammars[row].send(token)
-            except StopIteration:
-                allowed.pop(row, None)
+        for index, (row, token) in enumerate(zip(rows, tokens.tolist(), strict=True)):
+            if row in allowed:
+                try:
+                    allowed[row] = grammars[row].send(token)
+                except StopIteration:
+                    last_states[row] = states[index]
+                    del allowed[row]
         if not allowed:
-            return
+            return last_states
         if step == 0 or len(allowed) <= (1 - DROPPED_SHARE) * len(rows):
             going = [index for index, row in enumerate(rows) if row in allowed]
             sources = torch.tensor([prompt_of[row] for row in going] if step == 0 else going, device=mask.device)

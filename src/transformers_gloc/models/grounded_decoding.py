@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Collection, Generator, Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -14,10 +15,19 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from .answer_scoring import answer_log_odds
+from .answer_scoring import answer_log_odds, yes_no_log_odds
 from .decoding import Chooser, Grammar, decode, greedy, sample
 from .modeling_ehr_memory import EhrMemory
-from .response_format import ANSWER_OPEN, EVIDENCE_OPEN, REASONING_CLOSE, REASONING_OPEN, ResponseFormat, parse_response
+from .response_format import (
+    ANSWER_OPEN,
+    EVIDENCE_OPEN,
+    NO,
+    REASONING_CLOSE,
+    REASONING_OPEN,
+    YES,
+    ResponseFormat,
+    parse_response,
+)
 
 MIN_BULLETS, MAX_BULLETS = 4, 12
 MAX_CHAIN_TOKENS = 1536
@@ -51,11 +61,33 @@ def write_chains(
         _free(chain, text, max_tokens) if findings is None else _grounded(chain, text, findings[row], max_tokens)
         for row, chain in enumerate(chains)
     ]
-    decode(model, text, prompts, memory, grammars, greedy if seeds is None else _paper_sampler(seeds))
-    prefixes = [prompt + chain.ids for prompt, chain in zip(prompts, chains, strict=True)]
-    for chain, log_odds in zip(chains, answer_log_odds(model, text, prefixes, memory).tolist(), strict=True):
-        chain.log_odds = log_odds
+    read: list[list[int]] = [[] for _ in prompts]
+    to_answers = [_to_answer(*each, text) for each in zip(grammars, chains, read, strict=True)]
+    states = decode(model, text, prompts, memory, to_answers, greedy if seeds is None else _paper_sampler(seeds))
+    log_odds, again = [math.nan] * len(chains), list(range(len(chains)))
+    if len(text.encode(YES)) == len(text.encode(NO)) == 1:
+        log_odds = yes_no_log_odds(model, text, lambda _: states[:, None]).tolist()
+        again = [row for row in again if read[row] != chains[row].ids]
+    if again:
+        rescored = answer_log_odds(model, text, [prompts[row] + chains[row].ids for row in again], memory[again])
+        for row, value in zip(again, rescored.tolist(), strict=True):
+            log_odds[row] = value
+    for chain, value in zip(chains, log_odds, strict=True):
+        chain.log_odds = value
     return chains
+
+
+def _to_answer(grammar: Grammar, chain: Chain, read: list[int], text: ResponseFormat) -> Grammar:
+    """Go on through a closing answer tag, so that the last state is the answer's. `read` gets the tokens fed in."""
+    with suppress(StopIteration):
+        allowed = next(grammar)
+        while True:
+            read.append((yield allowed))
+            allowed = grammar.send(read[-1])
+    if chain.ids[: len(read)] == read:
+        for token in chain.ids[len(read) :]:
+            read.append((yield {token}))
+        yield None
 
 
 def _paper_sampler(seeds: Sequence[Hashable]) -> Chooser:

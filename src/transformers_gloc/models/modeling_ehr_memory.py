@@ -109,10 +109,14 @@ class EhrPointer(nn.Module):
 class EhrSelector(nn.Module):
     """Scores positions without seeing the question, and projects the best into the local memory.
 
-    `finding_text` holds each event token's words as the backbone's token ids, padded with -1.
+    `finding_text` holds each event token's words as the backbone's token ids, padded with -1. In a `standardized`
+    model, the other buffers centre and whiten their embeddings.
     """
 
     finding_text: torch.Tensor
+    token_centre: torch.Tensor
+    word_centre: torch.Tensor
+    word_whitening: torch.Tensor
 
     def __init__(self, config: GlocEhrConfig):
         super().__init__()
@@ -121,6 +125,10 @@ class EhrSelector(nn.Module):
         self.register_buffer(
             "finding_text", torch.empty(config.ehr_vocab_size, config.local_text_tokens, dtype=torch.long)
         )
+        if config.standardized and config.local_text_tokens:
+            self.register_buffer("token_centre", torch.empty(config.hidden_size))
+            self.register_buffer("word_centre", torch.empty(config.hidden_size))
+            self.register_buffer("word_whitening", torch.empty(config.hidden_size, config.hidden_size))
         self.scorer = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, 1))
         self.projection = nn.Sequential(
             nn.Linear(width, config.hidden_size),
@@ -149,8 +157,9 @@ class EhrSelector(nn.Module):
         states = self.projection(torch.take_along_dim(ehr_states, positions[..., None], dim=1))
         if self.config.local_text_tokens:
             tokens, token_of = ehr_input_ids.gather(1, positions).unique(return_inverse=True)
-            text = self.finding_text[tokens]
-            words = (embed_tokens(text.clamp(min=0)) * (text >= 0)[..., None]).sum(1)
+            words = self.sum_words(self.finding_text[tokens], embed_tokens)
+            if self.config.standardized:
+                words = (words - self.word_centre) @ self.word_whitening
             words = nn.functional.rms_norm(words, words.shape[-1:], eps=1e-6)
             # With plain indexing, threads add up the gradient in whatever order they come, and no seed would repeat.
             states = states + nn.functional.embedding(token_of, words)
@@ -160,11 +169,23 @@ class EhrSelector(nn.Module):
             states = states * weights[..., None].to(states.dtype)
         return states, (mask * candidates).gather(1, positions), positions, logits
 
+    def sum_words(self, text: torch.Tensor, embed_tokens: nn.Embedding) -> torch.Tensor:
+        """`(findings, hidden_size)` from rows of `finding_text`."""
+        words = embed_tokens(text.clamp(min=0))
+        return ((words - self.token_centre if self.config.standardized else words) * (text >= 0)[..., None]).sum(1)
+
 
 class GatedCrossAttention(nn.Module):
-    """Adds what the text reads from one memory, times sigmoid(gate)."""
+    """Adds what the text reads from one memory, times sigmoid(gate).
+
+    In a `standardized` model, queries are made from states with a fixed `centre` and `spread` taken out, and what is
+    read is multiplied by the usual `scale` of the states that it joins.
+    """
 
     is_open = True
+    centre: torch.Tensor
+    spread: torch.Tensor
+    scale: torch.Tensor
 
     def __init__(self, config: GlocEhrConfig, starts_as_copier: bool = False):
         super().__init__()
@@ -172,6 +193,10 @@ class GatedCrossAttention(nn.Module):
         self.norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         self.attention = EhrAttention(config, config.hidden_size, config.hidden_size, config.num_attention_heads)
         self.gate = nn.Parameter(torch.empty(1))  # FSDP2 cannot shard a scalar.
+        self.is_standardized = config.standardized
+        if config.standardized:
+            for name, size in (("centre", config.hidden_size), ("spread", config.hidden_size), ("scale", 1)):
+                self.register_buffer(name, torch.empty(size))
 
     def forward(
         self, hidden_states: torch.Tensor, memory: EhrMemory, states: torch.Tensor, mask: torch.Tensor | None = None
@@ -184,4 +209,7 @@ class GatedCrossAttention(nn.Module):
             if self not in memory.key_values:
                 memory.key_values[self] = self.attention.key_values(states)
             key_values = memory.key_values[self]
-        return hidden_states + self.gate.sigmoid() * self.attention(self.norm(hidden_states), key_values, mask)
+        normed, weight = self.norm(hidden_states), self.gate.sigmoid()
+        if self.is_standardized:
+            normed, weight = (normed - self.centre) / self.spread, weight * self.scale
+        return hidden_states + weight * self.attention(normed, key_values, mask)

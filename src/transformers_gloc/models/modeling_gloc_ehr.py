@@ -77,14 +77,24 @@ class GlocEhrPreTrainedModel(KeepsDescriptionBackbone, GuardedUpload, CheckedMod
         super()._init_weights(module)
         if isinstance(module, GatedCrossAttention):
             init.constant_(module.gate, self.config.gate_init)
+            if module.is_standardized:
+                init.zeros_(module.centre)
+                init.ones_(module.spread)
+                init.ones_(module.scale)
             if module.starts_as_copier:
                 # Attention starts as the identity, so it copies the words of the slot that is most like the query.
                 attention, identity = module.attention, torch.eye(self.config.hidden_size)
                 init.copy_(attention.q_proj.weight, identity)
                 init.copy_(attention.kv_proj.weight, identity.repeat(2, 1))
                 init.copy_(attention.o_proj.weight, identity)
+            elif module.is_standardized:  # At the backbone's scale, a random output would drown what it knows.
+                init.zeros_(module.attention.o_proj.weight)
         elif isinstance(module, EhrSelector):
             init.constant_(module.finding_text, -1)
+            if hasattr(module, "word_whitening"):
+                init.zeros_(module.token_centre)
+                init.zeros_(module.word_centre)
+                init.eye_(module.word_whitening)
         elif isinstance(module, GraphAttention | EhrSummary):
             module.init_weights()
         elif isinstance(module, ForecastNetwork):

@@ -42,6 +42,7 @@ class GlocEhrProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
         open_questions: Whether the backbone was pretrained, and so can read a question that it never trained on.
         forecasts: What the model's forecaster can be asked, if it has one.
         data_terms: As in `GlocEhrConfig`. The vocabulary too is learned from patients.
+        system_prompt: Keep the system prompt that the chat template adds, which can be half of a prompt's tokens.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class GlocEhrProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
         open_questions: bool = True,
         data_terms: str = "unknown",
         forecasts: ForecastTargets | None = None,
+        system_prompt: bool = True,
     ):
         tokenizer.add_tokens([PLACEHOLDER], special_tokens=True)
         if tokenizer.pad_token is None:
@@ -76,7 +78,8 @@ class GlocEhrProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
         self.open_questions = open_questions
         self.data_terms = data_terms
         self.forecasts = forecasts
-        self.format = ResponseFormat(tokenizer, global_memory_size)
+        self.system_prompt = system_prompt
+        self.format = ResponseFormat(tokenizer, global_memory_size, system_prompt)
 
     def __call__(
         self,
@@ -249,7 +252,7 @@ class GlocEhrProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
             "current_stay_only",
             "open_questions",
         )
-        names += ("templates", "horizons", "template_prevalence", "data_terms")
+        names += ("templates", "horizons", "template_prevalence", "data_terms", "system_prompt")
         return {
             **{name: getattr(self, name) for name in names},
             "tasks": {name: asdict(task) for name, task in self.tasks.items()},

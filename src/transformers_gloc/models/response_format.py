@@ -5,10 +5,12 @@ Each piece is tokenized on its own, in training and in decoding alike, so no tok
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
+from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 PLACEHOLDER = "<EMR>"
@@ -42,18 +44,21 @@ def _section(name: str, text: str) -> str:
 
 
 class ResponseFormat:
-    """Prompts and responses as one tokenizer's ids."""
+    """Prompts and responses as one tokenizer's ids. Without `system_prompt`, the template's own is left out."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, memory_size: int):
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, memory_size: int, system_prompt: bool = True):
         self.tokenizer = tokenizer
         self.encode = lru_cache(maxsize=1 << 16)(self._encode)
         self.placeholder = (tokenizer.convert_tokens_to_ids(PLACEHOLDER),) * memory_size
         turn = [{"role": "user", "content": PLACEHOLDER}]
-        chat = (
-            tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True, enable_thinking=False)
-            if tokenizer.chat_template
-            else f"{tokenizer.bos_token or ''}{PLACEHOLDER}\n"
-        )
+        chat = f"{tokenizer.bos_token or ''}{PLACEHOLDER}\n"
+        if tokenizer.chat_template:
+            options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
+            chat = tokenizer.apply_chat_template(turn, **options)
+            if not system_prompt:
+                with suppress(TemplateError):  # A template may refuse a system turn.
+                    emptied = tokenizer.apply_chat_template([{"role": "system", "content": ""}, *turn], **options)
+                    chat = emptied if PLACEHOLDER in emptied and len(emptied) < len(chat) else chat
         self.before, self.after = (tokenizer.encode(part, add_special_tokens=False) for part in chat.split(PLACEHOLDER))
 
     def _encode(self, text: str) -> tuple[int, ...]:

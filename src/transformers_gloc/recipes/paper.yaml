@@ -19,12 +19,15 @@ local_alignment:
   local_memory_size: 256
   batch_size: 8
   trainer: {gradient_accumulation_steps: 4, activation_checkpointing: true}
-direct: {train: [global_attention, local_attention], batch_size: 32, checkpoints: 20}
+direct:
+  {train: [global_attention, local_attention], epochs: 10, batch_size: 32, checkpoints: 40, early_stopping: true, patience: 5}
 single_task: {enabled: true}
-rationales: {teacher: llm, model: Qwen/Qwen3-8B, examples: 2500, balance_labels: true}
+rationales: {teacher: llm, model: Qwen/Qwen3-8B, examples: 2500, bullets: 10, balance_labels: true}
 sft:
   start_from: local_alignment
+  grounded_chains: false
   replay_weight: 0
+  checkpoints: 10
   epochs: 3
   batch_size: 4
   learning_rate: 1.0e-5
@@ -37,3 +40,4 @@ grpo:
   learning_rate: 1.0e-6
   trainer: {gradient_accumulation_steps: 8, activation_checkpointing: true}
 calibration: {enabled: false}
+evaluation: {chains: 5, bf16: true}

@@ -75,6 +75,10 @@ class ModelLoop(Loop):
     train: list[Part] = []
     #: Adapt the backbone through LoRA of this rank, whatever `train` says of it.
     lora_rank: NonNegativeInt = 0
+    #: The word embeddings and this many of the backbone's first blocks do not learn.
+    frozen_blocks: NonNegativeInt = 0
+    #: Stop after this many checkpoints in a row that are no better on the tuning cases. With 0, the loop runs on.
+    patience: NonNegativeInt = 0
 
 
 class Augmentation(Section):
@@ -257,6 +261,8 @@ class Rationales(Augmentation):
     bullets: PositiveInt = 5
     #: Findings that the attribution teacher picks by gradient, and then removes one by one.
     shortlist: PositiveInt = 12
+    #: Whose answer that teacher, and GRPO's reward, attribute. The direct stage copies the encoder's, which is quicker.
+    attributed: Literal["language_model", "encoder"] = "language_model"
     model: str | None = None
     url: str | None = None
     allowed_hosts: list[str] = []
@@ -274,6 +280,8 @@ class Sft(ModelLoop):
     replay_weight: NonNegativeFloat = 1
     #: Weight of a loss that teaches the selector to keep the findings that the teacher cites.
     citation_weight: NonNegativeFloat = 0
+    #: By default the model's chains can cite only the record's findings. Without this they are free, as in the paper.
+    grounded_chains: bool = True
 
 
 class Reward(Section):
@@ -305,6 +313,8 @@ class Grpo(ModelLoop, Reward, Augmentation):
 
 class Calibration(Section):
     enabled: bool = True
+    #: Answer under autocast to bfloat16, where the hardware has it.
+    bf16: bool = False
 
 
 System = Literal[
@@ -373,8 +383,10 @@ class Evaluation(Section):
     chain_cases: PositiveInt = 5000
     #: Held-out cases a task on which evidence is measured.
     evidence_cases: NonNegativeInt = 500
-    #: Also run the interventions: deletion, slots, routes and the local budget.
-    interventions: bool = True
+    #: Also run the interventions: deletion, slots, routes and the local budget. Or only the "routes".
+    interventions: bool | Literal["routes"] = True
+    #: Answer under autocast to bfloat16, where the hardware has it. Effects are measured in float32 all the same.
+    bf16: bool = False
     #: Free chains a case. The paper samples 5.
     chains: PositiveInt = 1
     resamples: PositiveInt = 1000

@@ -63,7 +63,7 @@ def train_on_labels(
     trainer = LabelTrainer(
         model, arguments, log_odds=log_odds, priors=priors, soft_targets=soft_targets, **examples.trainer_arguments()
     )
-    fit(trainer, description)
+    fit(trainer, description, getattr(settings, "patience", 0))
 
 
 def train_on_text(
@@ -89,4 +89,5 @@ def train_on_text(
     has_gradient = arguments.soft_selection or arguments.force_marked
     with training_only(model, settings, [] if has_gradient else ["selector"]) as can_learn:
         if can_learn:
-            fit(GlocEhrSFTTrainer(model, arguments, processing_class=workspace.processor, **data), description)
+            trainer = GlocEhrSFTTrainer(model, arguments, processing_class=workspace.processor, **data)
+            fit(trainer, description, settings.patience)

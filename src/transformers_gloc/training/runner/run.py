@@ -7,6 +7,7 @@ from ...data import refuse_leakage
 from ...data.comparators import without_scores
 from ..plan import plan
 from ..recipe import RECIPE_FILE, RUN_MARKER
+from ..resources import check_resources
 from ..settings import Recipe
 from ..stages.comparators import with_comparators
 from ..stages.parent import fit_to_parent, keep_parents_patients_in_training, with_parent
@@ -33,6 +34,9 @@ def run_recipe(source: Any, out: Path, recipe: Recipe, until: str = "evaluation"
     def check_data() -> None:
         keep_parents_patients_in_training(workspace)
         refuse_leakage(workspace.dataset)
+        stages = list(plan(recipe))
+        coming = [name for name in stages[: [*stages, until].index(until) + 1] if not workspace.folder(name).exists()]
+        check_resources(workspace.recipe, workspace.dataset, out, coming)
 
     if recipe.folds:
         cross_validate(source, workspace, LAYOUT, until, run_recipe)

@@ -99,6 +99,7 @@ class Workspace:
             template_prevalence=prevalence(questions) if questions else 0.5,
             open_questions=self.parent.processor.open_questions if self.parent else bool(self.recipe.backbone.name),
             data_terms=self.parent.terms_with(self.dataset.terms) if self.parent else self.dataset.terms,
+            system_prompt=self.parent.processor.system_prompt if self.parent else False,
         )
 
     def model_settings(self) -> dict[str, Any]:
@@ -117,6 +118,7 @@ class Workspace:
             "ehr_summary_concepts": len(self.common_concepts) * self.has_summary,
             "ehr_dropout": encoder.dropout,
             "ehr_id_dropout": encoder.id_dropout,
+            "standardized": self.parent.config.standardized if self.parent else name is not None,
             "trained_on": self.dataset.name,
             "site_fingerprint": site_of(self.dataset),
             "training_splits": {site_of(self.dataset): splits_digest(self.dataset)},

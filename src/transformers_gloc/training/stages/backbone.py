@@ -16,6 +16,7 @@ from ..examples.sampling import Examples, count_steps, draw, examples_a_step
 from ..examples.store import Case
 from ..loop_trainer import LoopTrainer
 from ..runner.workspace import Workspace
+from ..settings import Backbone
 from ..teachers.attribution import word_reasoning
 from ..tokenizer import shared_text, train_tokenizer
 from ..trainers.loop import fit, make_arguments
@@ -54,19 +55,8 @@ def build_backbone(workspace: Workspace, folder: Path) -> None:
     rows = [[*text.encode(line)[:MAX_TOKENS], tokenizer.eos_token_id] for line in descriptions + courses]
     rows += [text.chain(list(effects), word_reasoning(effects)) + text.ending(yes) for effects, yes in responses]
 
-    config = Qwen3Config(
-        vocab_size=len(tokenizer),
-        hidden_size=settings.hidden_size,
-        intermediate_size=2 * settings.hidden_size,
-        num_hidden_layers=settings.num_layers,
-        num_attention_heads=settings.num_heads,
-        num_key_value_heads=settings.num_heads,
-        head_dim=settings.hidden_size // settings.num_heads,
-        initializer_range=0.5 * settings.hidden_size**-0.5,
-        tie_word_embeddings=True,
-        pad_token_id=tokenizer.pad_token_id,
-        eos_token_id=tokenizer.eos_token_id,
-    )
+    config = scratch_config(settings, len(tokenizer))
+    config.pad_token_id, config.eos_token_id = tokenizer.pad_token_id, tokenizer.eos_token_id
     model = Qwen3ForCausalLM(config)
 
     def collate(pairs: list[tuple[list[int], int]]) -> dict:
@@ -79,6 +69,20 @@ def build_backbone(workspace: Workspace, folder: Path) -> None:
         fit(LoopTrainer(model, arguments, **examples.trainer_arguments()), "Language model")
     on_main(model.save_pretrained)(folder)
     on_main(tokenizer.save_pretrained)(folder)
+
+
+def scratch_config(settings: Backbone, vocab_size: int) -> Qwen3Config:
+    return Qwen3Config(
+        vocab_size=vocab_size,
+        hidden_size=settings.hidden_size,
+        intermediate_size=2 * settings.hidden_size,
+        num_hidden_layers=settings.num_layers,
+        num_attention_heads=settings.num_heads,
+        num_key_value_heads=settings.num_heads,
+        head_dim=settings.hidden_size // settings.num_heads,
+        initializer_range=0.5 * settings.hidden_size**-0.5,
+        tie_word_embeddings=True,
+    )
 
 
 def _corpus(workspace: Workspace, stays: list[Case]) -> tuple[list[str], list[tuple[dict[str, float], bool]]]:

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from transformers import AutoModel
 
 from ...distributed import on_main, processes
-from ...models.description_embedding import embed_texts, whiten
+from ...models.description_embedding import embed_texts, fit_whitening, whiten
 from ..runner.workspace import Workspace
 
 DESCRIPTIONS_FILE = "descriptions.safetensors"
@@ -25,14 +25,3 @@ def build_descriptions(workspace: Workspace, folder: Path) -> None:
         centre, whitening = fit_whitening(states, size, workspace.recipe.descriptions.shrinkage)
     table = whiten(states, centre, whitening)
     save_file({"descriptions": table, "description_centre": centre, "whitening": whitening}, folder / DESCRIPTIONS_FILE)
-
-
-def fit_whitening(states: torch.Tensor, size: int, shrinkage: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """The centre and the `(hidden_size, size)` transform onto the leading components.
-
-    With fewer descriptions than dimensions, full whitening makes every pair equally distant; shrinkage prevents it.
-    """
-    variances, directions = torch.linalg.eigh(states.double().T.cov())
-    variances, directions = variances.flip(0)[:size].clamp(min=0), directions.flip(1)[:, :size]
-    scales = (variances + max(shrinkage, 1e-6) * variances.mean()).rsqrt()
-    return states.mean(0), (directions * scales).float().contiguous()

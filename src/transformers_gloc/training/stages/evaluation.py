@@ -4,22 +4,28 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ...distributed import on_main
 from ...evaluation.evaluate import HeldOutEvaluation, predict_held_out
 from ...evaluation.predictions import Predictions, read_predictions
 from ...inference.calibration import calibrate_task
 from ...inference.loading import load_pipeline
+from ...inference.sharing import resumable
 from ..baselines import training_sample_rows
 from ..runner.workspace import Workspace
 from ..trainers.loop import HISTORY_FILE
+from ..trainers.precision import has_bf16
 from .comparators import comparator_predictions
 from .forecasting import read_forecast_rows
 from .teaching import read_teacher_rows
 
 
-@on_main
 def evaluate_run(workspace: Workspace, folder: Path) -> None:
-    settings = workspace.recipe.evaluation
+    with resumable(folder / "answers", workspace.recipe.evaluation.bf16 and has_bf16()):
+        _evaluate(workspace, folder)
+
+
+def _evaluate(workspace: Workspace, folder: Path) -> None:
+    settings, branches = workspace.recipe.evaluation, _branch_predictions(workspace)
+    (sft := load_pipeline(workspace.folder("sft"))).model.cpu()
     evaluation = HeldOutEvaluation(
         load_pipeline(workspace.model_folder),
         workspace.dataset,
@@ -28,8 +34,8 @@ def evaluate_run(workspace: Workspace, folder: Path) -> None:
         interventions=settings.interventions,
         chains=settings.chains,
         resamples=settings.resamples,
-        sft=load_pipeline(workspace.folder("sft")),
-        predictions=_branch_predictions(workspace)
+        sft=sft,
+        predictions=branches
         | read_predictions(workspace.folder("baselines"))
         | comparator_predictions(workspace, workspace.dataset),
         rows=training_sample_rows(workspace) + read_forecast_rows(workspace) + read_teacher_rows(workspace),
@@ -46,6 +52,7 @@ def _branch_predictions(workspace: Workspace) -> Predictions:
             branch = load_pipeline(checkpoint)
             branch.processor.tasks[task] = calibrate_task(branch, workspace.dataset, task, ("direct",))
             predict_held_out(branch, workspace.dataset, task, {"direct": system}, predictions)
+            branch.model.cpu()
     return predictions
 
 

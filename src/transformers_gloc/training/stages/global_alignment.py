@@ -2,16 +2,20 @@
 
 from pathlib import Path
 
+from ...distributed import processes
 from ...errors import InputError
 from ...models import GlocEhrForCausalLM
 from ..examples.hospital_course import COURSE_PROMPT, compose_course
-from ..examples.sampling import Examples, count_steps
+from ..examples.sampling import Examples, count_steps, draw
 from ..examples.store import Case
 from ..runner.workspace import Workspace
 from ..settings import Alignment
 from ..stage_loops import train_on_text
+from ..standardization import standardize
 from ..trainers.sft import GlocEhrSFTCollator, TextExample
 from .warmup import load_classifier
+
+MEASURED_STAYS = 16
 
 
 def align_globally(workspace: Workspace, folder: Path) -> None:
@@ -29,6 +33,9 @@ def align_globally(workspace: Workspace, folder: Path) -> None:
         return GlocEhrSFTCollator(workspace.processor)([course_example(workspace, stay, settings) for stay, _ in pairs])
 
     stays = stays_with_courses(workspace, settings)
+    if model.config.standardized and not workspace.parent:
+        sample = draw(stays or workspace.store.stays("train"), MEASURED_STAYS, workspace.recipe.seed)
+        standardize(model.to(processes().device), collate(sample))
     if steps := count_steps(settings, len(stays)):
         examples = Examples(workspace.schedule(stays, settings, steps), [], collate)
         # The local route is untrained, and would only add noise.

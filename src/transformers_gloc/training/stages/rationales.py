@@ -13,7 +13,7 @@ from ...distributed import on_main, processes, shared_map
 from ...errors import InputError
 from ...models import GlocEhrForCausalLM
 from ...models.ehr_events import Events
-from ...models.ehr_positions import Positions
+from ...models.ehr_positions import Positions, pad_positions
 from ...models.response_format import NO, YES
 from ...progress import progress
 from ..examples.augmentation import augment
@@ -21,8 +21,9 @@ from ..examples.sampling import draw
 from ..examples.store import Case
 from ..runner.workspace import Workspace
 from ..settings import Augmentation
-from ..teachers.attribution import Attribution, attribute, word_reasoning
+from ..teachers.attribution import Attribution, attribute, attribute_scores, word_reasoning
 from ..trainers.precision import has_bf16, tune_attention
+from .warmup import load_classifier
 
 RATIONALES_FILE = "rationales.jsonl"
 BATCH_SIZE = 128
@@ -81,20 +82,42 @@ def attribute_cases(
     bf16 = recipe.backbone.name is not None and recipe.direct.bf16 and has_bf16()
     tune_attention(model, bf16)
     order = sorted(range(len(drawn)), key=lambda index: workspace.length(drawn[index][0]))
+    # The questions that label themselves have no head in the encoder.
+    tasks = list(workspace.dataset.tasks) if recipe.rationales.attributed == "encoder" else []
+    if tasks and not (recipe.warmup.runs or recipe.distillation.runs):
+        raise InputError("With rationales.attributed=encoder, stage `warmup` must teach the encoder the tasks.")
+    classifier = load_classifier(workspace).to(model.device) if tasks else None
 
     def read(case: Case, seed: int) -> tuple[Events, Positions]:
         events = workspace.store.events(case.record)
         events = augment(events, augmentation, np.random.default_rng(seed)) if seed else events
         return events, workspace.positions(case, augmentation, seed)
 
+    def by_language_model(batch: list[tuple[Case, int]]) -> list[Attribution]:
+        records, prompts = [read(*pair) for pair in batch], [workspace.prompt(case) for case, _ in batch]
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
+            return attribute(model, workspace.processor, records, prompts, recipe.rationales.shortlist)
+
+    def by_encoder(batch: list[tuple[Case, int]]) -> list[Attribution]:
+        assert classifier is not None
+        records = [read(*pair) for pair in batch]
+        task_ids = torch.tensor([tasks.index(str(case.task)) for case, _ in batch], device=model.device)
+
+        def score(cases: list[int], ehr_inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+            return classifier(task_ids[cases], **ehr_inputs)
+
+        with torch.no_grad():
+            wholes = classifier(task_ids, **pad_positions([each for _, each in records], model.device)).tolist()
+        return attribute_scores(score, wholes, workspace.processor, records, model.device, recipe.rationales.shortlist)
+
     def attribute_share(indices: Sequence[int]) -> list[Attribution]:
-        found: list[Attribution] = []
+        found: dict[int, Attribution] = {}
         for start in progress(range(0, len(indices), BATCH_SIZE), "Attributing"):
-            batch = [drawn[index] for index in indices[start : start + BATCH_SIZE]]
-            records, prompts = [read(*pair) for pair in batch], [workspace.prompt(case) for case, _ in batch]
-            with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
-                found += attribute(model, workspace.processor, records, prompts, recipe.rationales.shortlist)
-        return found
+            part = indices[start : start + BATCH_SIZE]
+            for has_head, teach in ((True, by_encoder), (False, by_language_model)):
+                if own := [index for index in part if (drawn[index][0].task in tasks) == has_head]:
+                    found |= zip(own, teach([drawn[index] for index in own]), strict=True)
+        return [found[index] for index in indices]
 
     found = dict(zip(order, shared_map(attribute_share, order), strict=True))
     return [found[index] for index in range(len(drawn))]
@@ -121,7 +144,12 @@ def _by_llm(workspace: Workspace, drawn: list[tuple[Case, int]], folder: Path) -
     if settings.model is None:
         raise InputError("The LLM teacher needs rationales.model: a local model, or the name of one at rationales.url.")
     teacher = LlmTeacher(
-        settings.model, settings.url, settings.allowed_hosts, settings.max_new_tokens, extra_body=settings.extra_body
+        settings.model,
+        settings.url,
+        settings.allowed_hosts,
+        settings.max_new_tokens,
+        max_bullets=settings.bullets,
+        extra_body=settings.extra_body,
     )
     cases = [
         TeacherCase(

@@ -43,10 +43,12 @@ def train_sft(workspace: Workspace, folder: Path) -> None:
         }
         if steps:
             drawn = draw(train, steps * examples_a_step(settings), workspace.recipe.seed + index)
-            examples = Examples(by_length(drawn, length, settings.batch_size), sorted(tuning, key=length), collate)
+            chosen_on = sorted(tuning, key=length) if not is_soft or steps == total else []
+            examples = Examples(by_length(drawn, length, settings.batch_size), chosen_on, collate)
             train_on_text(
                 workspace, model, settings, examples, folder / phase, steps, f"Rationales, {phase}", **objective
             )
     # Without replay, SFT does not keep up the direct answer.
     model.config.explains, model.config.answer_after_chain = True, not settings.replay_weight
+    model.config.grounded_chains = settings.grounded_chains
     workspace.save_model(model, folder)

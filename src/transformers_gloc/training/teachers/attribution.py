@@ -10,7 +10,7 @@ from ...models.answer_scoring import direct_log_odds
 from ...models.answering import rows_a_pass
 from ...models.ehr_events import Events
 from ...models.ehr_positions import Positions
-from ...models.evidence_effects import EvidenceCase, measure_shortlist
+from ...models.evidence_effects import ROWS_A_PASS, EvidenceCase, TensorScorer, measure_shortlist
 from ...models.record_sharing import encode_once
 
 #: The answer rests on the findings that point its way. One that points against it counts this much of its effect.
@@ -39,7 +39,6 @@ class Attribution:
         return dict(sorted(weights.items(), key=lambda item: -item[1]))
 
 
-@torch.no_grad()
 def attribute(
     model: GlocEhrForCausalLM,
     processor: GlocEhrProcessor,
@@ -53,12 +52,27 @@ def attribute(
         memory = model.model.encode_records(**ehr_inputs)
         return direct_log_odds(model, processor.format, [prompts[case] for case in cases], memory)
 
-    cases, memory = [], encode_once(model, [positions for _, positions in batch])
-    wholes = direct_log_odds(model, processor.format, prompts, memory).tolist()
+    with torch.no_grad():
+        memory = encode_once(model, [positions for _, positions in batch])
+        wholes = direct_log_odds(model, processor.format, prompts, memory).tolist()
+    return attribute_scores(score, wholes, processor, batch, model.device, shortlist, rows_a_pass(model, prompts))
+
+
+def attribute_scores(
+    score: TensorScorer,
+    wholes: Sequence[float],
+    processor: GlocEhrProcessor,
+    batch: Sequence[tuple[Events, Positions]],
+    device: torch.device,
+    shortlist: int,
+    rows: int = ROWS_A_PASS,
+) -> list[Attribution]:
+    """The same for any network's `score`, which gives the `wholes` for the records as they are."""
+    cases = []
     for (events, positions), whole in zip(batch, wholes, strict=True):
         about = [int(positions.inputs["ehr_concept_ids"][positions.asked])] if positions.direction else []
         cases.append(EvidenceCase(processor, events, positions, positions.findings(processor.vocabulary), whole, about))
-    measured = measure_shortlist(cases, score, model.device, shortlist, rows_a_pass=rows_a_pass(model, prompts))
+    measured = measure_shortlist(cases, score, device, shortlist, rows_a_pass=rows)
     return [Attribution(found.case.log_odds, found.effects) for found in measured]
 
 

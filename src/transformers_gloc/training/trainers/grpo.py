@@ -23,6 +23,7 @@ from ...models.modeling_ehr_memory import EhrMemory
 from ...models.response_format import parse_response
 from .base import RecordConfig, RecordTrainer, load_parts, read_case, read_label
 from .packing import Packed, Scores
+from .precision import casting_once
 from .rewards import gloc_ehr_reward
 
 
@@ -194,7 +195,7 @@ class GlocEhrGRPOTrainer(RecordTrainer, GRPOTrainer):
 
         def write(model: GlocEhrForCausalLM) -> None:
             prompts, memory = [example.prompt for example in groups.examples], self._memory(model, groups.examples)
-            with self.blocks_gathered():
+            with self.blocks_gathered(), casting_once(model):
                 decode(model, self.text, prompts, memory, list(map(until_the_end, completions)), choose, groups.of_row)
 
         with torch.no_grad():

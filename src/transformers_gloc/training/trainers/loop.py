@@ -25,7 +25,7 @@ from .precision import has_bf16, tune_attention
 
 HISTORY_FILE, WEIGHTS_FILE = "history.json", "weights.safetensors"
 MAX_STEPS_BETWEEN_CHECKPOINTS = 500
-BACKBONE_PROJECTIONS = r"model\.layers\.\d+\.(self_attn|mlp)\.\w+_proj"
+BACKBONE_PROJECTIONS = r"model\.layers\.({blocks})\.(self_attn|mlp)\.\w+_proj"
 PARTS: dict[str, Part] = {
     "ehr_encoder": "encoder",
     "resampler": "resampler",
@@ -57,13 +57,21 @@ def training_only(model: PreTrainedModel, settings: ModelLoop, but: Collection[P
     parts, adapted = set(settings.train) - set(but), None
     if not model.config.local_layers:
         parts.discard("selector")
+    blocks = range(settings.frozen_blocks, model.config.num_hidden_layers)
+    if not blocks:
+        raise InputError(f"frozen_blocks is {blocks.start}, and the backbone has only {blocks.stop} blocks.")
     if lora_rank := settings.lora_rank:
         parts.discard("backbone")
         from peft import LoraConfig, LoraModel
 
-        config = LoraConfig(r=lora_rank, lora_alpha=2 * lora_rank, target_modules=BACKBONE_PROJECTIONS)
+        targets = BACKBONE_PROJECTIONS.format(blocks="|".join(map(str, blocks)))
+        config = LoraConfig(r=lora_rank, lora_alpha=2 * lora_rank, target_modules=targets)
         adapted = LoraModel(model, config, "default")
     train_only(model, parts)
+    if settings.frozen_blocks:
+        model.get_input_embeddings().requires_grad_(False)
+        for name, parameter in model.base_model.layers[: settings.frozen_blocks].named_parameters():
+            parameter.requires_grad &= part_of(name) != "backbone"
     yield any(parameter.requires_grad for parameter in model.parameters())
     if adapted is not None:
         adapted.merge_and_unload()
@@ -120,14 +128,17 @@ def make_arguments(
         raise InputError(f"The `trainer` settings of {folder.name} are wrong: {error}") from None
 
 
-def fit(trainer: LoopTrainer, description: str) -> None:
+def fit(trainer: LoopTrainer, description: str, patience: int = 0) -> None:
     """Train the model that `trainer` was given, and leave it whole and on its device in every process.
 
-    A loop that was killed goes on from its last whole checkpoint, and a finished one is loaded.
+    A loop that was killed goes on from its last whole checkpoint, and a finished one is loaded. One that keeps its
+    best checkpoint stops after `patience` worse ones in a row.
     """
     folder, model = Path(trainer.args.output_dir), trainer.given_model
     is_finished = on_main((folder / WEIGHTS_FILE).exists)()
     if not is_finished:
+        if patience and trainer.args.load_best_model_at_end:
+            trainer.add_callback(StopEarly(patience))
         _train(trainer, folder, description)
     if is_finished or trainer.is_fsdp_enabled:
         load_model(model, folder / WEIGHTS_FILE)
@@ -174,6 +185,17 @@ def _last_whole_checkpoint(folder: Path) -> str | None:
         else:
             return str(checkpoint)
     return None
+
+
+class StopEarly(TrainerCallback):
+    """Counts from the best checkpoint in the trainer's state, so that a resumed loop stops where it would have."""
+
+    def __init__(self, patience: int):
+        self.patience = patience
+
+    def on_step_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        if state.best_global_step and state.global_step - state.best_global_step >= self.patience * args.eval_steps:
+            control.should_training_stop = True
 
 
 class ProgressBar(TrainerCallback):

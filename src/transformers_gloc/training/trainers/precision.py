@@ -1,8 +1,11 @@
 """Where bfloat16 is used, and where it is not."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask
@@ -25,6 +28,23 @@ def has_bf16() -> bool:
 def tune_attention(model: PreTrainedModel, bf16: bool) -> None:
     if bf16 and processes().device.type == "cpu":
         model.set_attn_implementation(ON_CPU)
+
+
+@contextmanager
+def casting_once(model: torch.nn.Module) -> Iterator[None]:
+    """For decoding with no gradient. Autocast keeps its copy of a weight only if that requires one.
+
+    On a CPU, casting a frozen backbone anew for each token takes longer than using it.
+    """
+    is_sharded = isinstance(model, FSDPModule)
+    frozen = [weight for weight in model.parameters() if weight.is_cpu and not (weight.requires_grad or is_sharded)]
+    try:
+        for weight in frozen:
+            weight.requires_grad_()
+        yield
+    finally:
+        for weight in frozen:
+            weight.requires_grad_(False)
 
 
 def _attend_on_cpu(
