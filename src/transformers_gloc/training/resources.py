@@ -134,6 +134,7 @@ def _config(recipe: Recipe, concepts: int, tokens: int) -> GlocEhrConfig:
         ehr_num_hidden_layers=encoder.num_layers,
         ehr_num_attention_heads=encoder.num_heads,
         ehr_value_size=encoder.value_size,
+        ehr_summary_concepts=min(concepts, recipe.distillation.common_concepts) * recipe.vocabulary.pool_events,
     )
 
 
