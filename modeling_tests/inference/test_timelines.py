@@ -18,7 +18,7 @@ def test_records_read_together_are_those_read_alone(monkeypatch, rows_at_once):
     records[1].append(tiny.event(3, "LACTATE", 4200) | {"unit": "umol/L"})
     records[2].append(tiny.event(3, "UNHEARD_OF", 1))
     tables = [pa.Table.from_pylist(record, EVENT_SCHEMA) for record in records]
-    together = [timeline.at(tiny.CUT) for timeline in timelines.read_timelines(tables, processor.vocabulary)]
+    together = [line.at(tiny.CUT) for _, line in timelines.read_timelines(enumerate(tables), processor.vocabulary)]
     for snapshot, record in zip(together, records, strict=True):
         alone = processor.cut(record, tiny.CUT)
         np.testing.assert_equal(asdict(snapshot.events), asdict(alone.events))

@@ -27,7 +27,7 @@ def shared_quantiles(
 
     Args:
         values: `(n,)`. NaN is left out.
-        patients: `(n,)`, the patient of each value.
+        patients: `(n,)`, the number of each value's patient.
         probabilities: `(k,)` in ascending order, from 0 to 1.
         min_patients: A quantile that this many patients share stays exact. Any other is averaged, see `make_shared`.
 
@@ -54,14 +54,9 @@ def make_shared(
     The average is over the nearest values of at least `min_patients` patients. It is rounded to a quarter or an eighth
     of their spread, as one patient's value could otherwise be worked out from two averages that differ by that patient.
     """
-    numbers, owners = np.asarray(values, np.float32), np.asarray(patients)
-    order = np.lexsort((owners, numbers))
-    order = order[np.isfinite(numbers[order])]
-    numbers, owners = numbers[order], owners[order]
-    if len(np.unique(owners)) < min_patients:
+    numbers, owners = _distinct_pairs(np.asarray(values, np.float32), np.asarray(patients, np.int64))
+    if np.count_nonzero(np.diff(np.sort(owners), prepend=-1)) < min_patients:
         return np.full(len(chosen), np.nan, np.float32)
-    is_new = np.concatenate([[True], (numbers[1:] != numbers[:-1]) | (owners[1:] != owners[:-1])])
-    numbers, owners = numbers[is_new], owners[is_new]
     distinct, counts = np.unique(numbers, return_counts=True)
     shared = np.concatenate([[-np.inf], distinct[counts >= min_patients], [np.inf]])
 
@@ -73,6 +68,20 @@ def make_shared(
             average = _average_around(int(middles[index]), numbers, owners, min_patients)
             result[index] = min(max(average, shared[above - 1]), shared[above])
     return np.sort(result[place])
+
+
+def _distinct_pairs(numbers: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The finite numbers with their owners, sorted. Packed into one integer, pairs sort several times faster."""
+
+    def ordered(bits: np.ndarray) -> np.ndarray:
+        """A float's bits as an integer of the same order, and back."""
+        return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+    is_finite = np.isfinite(numbers)
+    bits = ordered((numbers[is_finite] + np.float32(0)).view(np.int32))  # Adding 0 makes -0 the same as 0.
+    pairs = np.sort(bits.astype(np.int64) << 32 | owners[is_finite] & 0xFFFFFFFF)
+    pairs = pairs[np.diff(pairs, prepend=pairs[:1] - 1) != 0]
+    return ordered((pairs >> 32).astype(np.int32)).view(np.float32), pairs & 0xFFFFFFFF
 
 
 def _average_around(middle: int, numbers: np.ndarray, owners: np.ndarray, min_patients: int) -> float:

@@ -104,8 +104,7 @@ def _batches(dataset: PreparedDataset, points: pa.Table, size: int) -> Iterator[
 def take_snapshots(ask: EhrQuestionAnsweringPipeline, batch: list[Asked]) -> list[Snapshot]:
     """Each case's snapshot. A record is read once for all of its patient's cases in the batch."""
     records, processor = {asked.point.subject_id: asked.record for asked in batch}, ask.processor
-    timelines = read_timelines(records.values(), processor.vocabulary, processor.current_stay_only)
-    timeline_of = dict(zip(records, timelines, strict=True))
+    timeline_of = dict(read_timelines(records.items(), processor.vocabulary, processor.current_stay_only))
     return [timeline_of[asked.point.subject_id].at(asked.point.prediction_time) for asked in batch]
 
 

@@ -19,6 +19,7 @@ from ..models.ehr_tasks import TaskSpec
 from .adaptation import site_of
 from .batching import Point, answer_cases, answer_labels
 from .stay_calibration import answer_through_stays, fit_through_stay
+from .timelines import read_timelines
 
 MODES = ("direct", "reasoning")
 KEYS = ["subject_id", "prediction_time"]
@@ -170,6 +171,5 @@ def _snapshots(
     times = defaultdict(list)
     for point in points:
         times[point.subject_id].append(point.prediction_time)
-    for subject, record in dataset.records(times):
-        timeline = processor.timeline(record)
+    for subject, timeline in read_timelines(dataset.records(times), processor.vocabulary, processor.current_stay_only):
         yield from ((subject, timeline.at(time)) for time in times[subject])

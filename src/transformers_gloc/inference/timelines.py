@@ -14,22 +14,23 @@ ROWS_AT_ONCE = 1 << 15
 
 
 def read_timelines(
-    records: Iterable[pa.Table], vocabulary: EhrVocabulary, current_stay_only: bool = False
-) -> Iterator[Timeline]:
-    """`Timeline.of` each of the tables that `PreparedDataset.records` gives."""
+    records: Iterable[tuple[int, pa.Table]], vocabulary: EhrVocabulary, current_stay_only: bool = False
+) -> Iterator[tuple[int, Timeline]]:
+    """What `PreparedDataset.records` gives, with `Timeline.of` each table in its place."""
     for group in _groups(records):
-        whole = Reading.of(Record.of(pa.concat_tables(group).drop_columns("subject_id")), vocabulary)
-        for start, stop in pairwise(accumulate(map(len, group), initial=0)):
-            yield Timeline(whole[start:stop], current_stay_only)
+        whole = Reading.of(Record.of(pa.concat_tables(group.values()).drop_columns("subject_id")), vocabulary)
+        bounds = pairwise(accumulate(map(len, group.values()), initial=0))
+        for subject, (start, stop) in zip(group, bounds, strict=True):
+            yield subject, Timeline(whole[start:stop], current_stay_only)
 
 
-def _groups(records: Iterable[pa.Table]) -> Iterator[list[pa.Table]]:
-    group, rows = list[pa.Table](), 0
-    for record in records:
+def _groups(records: Iterable[tuple[int, pa.Table]]) -> Iterator[dict[int, pa.Table]]:
+    group, rows = dict[int, pa.Table](), 0
+    for subject, record in records:
         if group and rows + len(record) > ROWS_AT_ONCE:
             yield group
-            group, rows = [], 0
-        group.append(record)
+            group, rows = {}, 0
+        group[subject] = record
         rows += len(record)
     if group:
         yield group

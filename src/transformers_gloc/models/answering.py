@@ -198,7 +198,8 @@ class Answerer:
     @torch.no_grad()
     def embed(self, snapshots: Sequence[Snapshot]) -> torch.Tensor:
         """`(records, width)`: the mean of the encoder's states, and then the forecaster's summary if there is one."""
-        states, inputs = encode_by_length(self.model, [self.processor.positions(each.events) for each in snapshots])
+        positions = self.processor.many_positions([each.events for each in snapshots])
+        states, inputs = encode_by_length(self.model, positions)
         parts = [mean_state(states, inputs["ehr_attention_mask"])]
         if self.processor.forecasts:
             parts.append(forecast_context(self.model.base_model.forecaster, self.processor.forecasts, snapshots))

@@ -149,7 +149,7 @@ class EhrQuestionAnsweringPipeline(GuardedUpload, Pipeline):
         if task.forecast and not explain:  # The forecaster reads the events themselves.
             positions = [NO_POSITIONS] * len(known)
         else:
-            positions = list(map(self.processor.positions, known.values()))
+            positions = self.processor.many_positions(list(known.values()))
         for index, own in zip(known, positions, strict=True):
             with suppress(RecordError):
                 queries[index] = self._asking(task, snapshots[index], own)

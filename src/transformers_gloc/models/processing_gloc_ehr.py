@@ -14,7 +14,7 @@ from transformers.utils import cached_file
 
 from .checked_loading import HUB_OPTIONS, CheckedProcessor
 from .ehr_events import Events, Snapshot, Timeline
-from .ehr_positions import Positions, make_positions, pad_positions
+from .ehr_positions import Positions, make_many_positions, pad_positions
 from .ehr_questions import DIRECTIONS, fill_template, find_test, fit_template
 from .ehr_records import RecordError
 from .ehr_tasks import TaskSpec
@@ -138,12 +138,16 @@ class GlocEhrProcessor(GuardedUpload, CheckedProcessor, ProcessorMixin):
 
     def positions(self, events: Events) -> Positions:
         """A snapshot's events as the encoder's positions. With no event at all, this is a `RecordError`."""
-        if not len(events):
+        return self.many_positions([events])[0]
+
+    def many_positions(self, records: Sequence[Events]) -> list[Positions]:
+        """`positions` of each record. They are computed together, which is faster."""
+        if not all(map(len, records)):
             examples = ", ".join(sorted({concept.code for concept in self.vocabulary.concepts[-3:]}))
             raise RecordError(
                 f"The record has no known event up to the prediction time. This model's codes look like {examples}."
             )
-        return make_positions(events, self.vocabulary, self.pool_events, self.max_positions)
+        return make_many_positions(records, self.vocabulary, self.pool_events, self.max_positions) if records else []
 
     def find_task(
         self,

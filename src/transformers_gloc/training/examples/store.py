@@ -17,7 +17,8 @@ from ...data import PreparedDataset
 from ...data.dataset import SPLITS
 from ...data.stay_cases import cases_through_stays
 from ...errors import InputError
-from ...models.ehr_events import Events, Timeline
+from ...inference.timelines import read_timelines
+from ...models.ehr_events import Events
 from ...models.ehr_records import Record
 from ...models.ehr_vocabulary import EhrVocabulary
 from ...progress import progress, say
@@ -209,8 +210,9 @@ def _cut_records(
             stays[stay["subject_id"]].append(stay)
     subjects, count, random = sorted({*labels, *stays}), 0, np.random.default_rng(0)
     moments_a_stay = min(MAX_MOMENTS_A_STAY, questions.moments / max(1, sum(map(len, stays.values()))))
-    for subject, table in progress(dataset.records(subjects), "Cutting records", len(subjects)):
-        record, uses, earlier = Record.of(table), defaultdict(list), {}
+    timelines = read_timelines(dataset.records(subjects), vocabulary, dataset.current_stay_only)
+    for subject, timeline in progress(timelines, "Cutting records", len(subjects)):
+        record, uses, earlier = timeline.reading.record, defaultdict(list), {}
         for time, use in labels.pop(subject, ()):
             uses[time].append(use)
         for stay in stays[subject]:
@@ -219,7 +221,6 @@ def _cut_records(
             for share in random.random(int(moments_a_stay + random.random()) * (hours > 0)):
                 earlier[stay["start"] + share * hours * HOUR] = end
         cut_at: dict[datetime, Case] = {}
-        timeline = Timeline.of(record, vocabulary, dataset.current_stay_only)
         for time in uses | earlier:
             if len((cut := timeline.at(time)).events):
                 hours, patient = cut.hours_since_admission, patients[subject]

@@ -1,6 +1,7 @@
 """Stage `vocabulary`: concepts, levels, ranks and frequencies, all from training patients, and the store of cases."""
 
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,8 @@ from ...data.aggregates import make_shared, patient_numbers, shared_quantiles
 from ...distributed import on_main
 from ...errors import InputError
 from ...inference.units import learn_source_units
-from ...models.ehr_positions import make_positions, pool
+from ...models.ehr_events import Events
+from ...models.ehr_positions import make_many_positions, pool
 from ...models.ehr_vocabulary import NUM_QUANTILES, EhrVocabulary
 from ..code_trees import add_ancestors
 from ..concepts import find_concepts
@@ -23,6 +25,7 @@ LEVEL_CUTS = (0.05, 0.2, 0.8, 0.95)
 #: A concept's first values and positions, in a shuffled order of records, on which its edges and quantiles are fitted.
 #: One patient can bring a hundred like values, so percentiles that people read need many more of those.
 SAMPLED_VALUES, SAMPLED_POSITIONS = 500_000, 20_000
+RECORDS_AT_ONCE = 128
 
 
 @on_main
@@ -63,12 +66,15 @@ def _training_records(dataset: PreparedDataset, store: CaseStore) -> dict[int, i
 def _fit_scales(vocabulary: EhrVocabulary, store: CaseStore, patient_of: dict[int, int], min_patients: int) -> None:
     """Fill in each concept's edges, extremes and quantiles from the records of `patient_of`, in its order."""
     values, statistics = (_Samples(vocabulary.num_concepts, size) for size in (SAMPLED_VALUES, SAMPLED_POSITIONS))
-    for record, patient in patient_of.items():
-        events = store.events(record)
-        is_number = ~np.isnan(events.value)
-        values.add(events.concept[is_number], events.value[is_number], patient)
-        starts, _, pooled = pool(events)
-        statistics.add(events.concept[starts], pooled, patient)
+    pairs = iter(patient_of.items())
+    while batch := dict(islice(pairs, RECORDS_AT_ONCE)):
+        events, record_of = Events.join(list(map(store.events, batch)))
+        is_number, patients = ~np.isnan(events.value), np.array(list(batch.values()), np.int32)[record_of]
+        values.add(events.concept[is_number], events.value[is_number], patients[is_number])
+        is_wanted = statistics.wants(events.concept)
+        if len(events := events[is_wanted]):
+            starts, _, pooled = pool(events, record_of[is_wanted])
+            statistics.add(events.concept[starts], pooled, patients[is_wanted][starts])
     for concept, sample, patients in values:
         chosen = np.array([sample.min(), *level_edges(sample), sample.max()])
         least, *edges, greatest = make_shared(chosen, sample, patients, min_patients)
@@ -84,20 +90,29 @@ def _fit_frequencies(
     vocabulary: EhrVocabulary, store: CaseStore, patient_of: dict[int, int], settings: Vocabulary
 ) -> None:
     """Fill in the share of records that have each finding and each code. It is 0 for a finding of too few patients."""
-    patients, latest = np.zeros(len(vocabulary), np.int64), np.full(len(vocabulary), -1)
+    is_common, pairs = np.zeros(len(vocabulary), bool), np.zeros(0, np.int64)
     codes = np.unique(["", "", *(concept.code for concept in vocabulary.concepts)], return_inverse=True)[1]
     records_of_code = np.zeros(vocabulary.num_concepts)
-    for record in sorted(patient_of, key=patient_of.__getitem__):
-        tokens = make_positions(
-            store.events(record), vocabulary, settings.pool_events, settings.max_positions
-        ).token_ids
-        vocabulary.frequencies[tokens] += 1
-        records_of_code[codes[vocabulary.concept_of[tokens]]] += 1
-        patients[tokens] += latest[tokens] != patient_of[record]
-        latest[tokens] = patient_of[record]
-    vocabulary.frequencies[:] *= (patients >= settings.min_patients) / len(patient_of)
+    patients = (patient_of[record] for record in sorted(patient_of))
+    for records in store.scan(sorted(patient_of)):
+        batch = make_many_positions(records, vocabulary, settings.pool_events, settings.max_positions)
+        tokens, lengths = np.concatenate([positions.token_ids for positions in batch]), list(map(len, batch))
+        record_of = np.arange(len(batch)).repeat(lengths)
+        patient = np.fromiter(patients, np.int64, len(batch))[record_of]
+        vocabulary.frequencies[:] += _count_once(tokens, record_of, len(vocabulary))
+        records_of_code += _count_once(codes[vocabulary.concept_of[tokens]], record_of, len(records_of_code))
+        # Only for a finding that is still rare must it be remembered which patients had it.
+        pairs = np.union1d(pairs[~is_common[pairs >> 32]], (tokens << 32 | patient)[~is_common[tokens]])
+        is_common |= np.bincount(pairs >> 32, minlength=len(vocabulary)) >= settings.min_patients
+    vocabulary.frequencies[:] *= is_common / len(patient_of)
     is_shared = np.bincount(codes[vocabulary.concept_of], vocabulary.frequencies) > 0
     vocabulary.arrays["code_shares"][:] = records_of_code[codes] * is_shared[codes] / len(patient_of)
+
+
+def _count_once(items: np.ndarray, record_of: np.ndarray, size: int) -> np.ndarray:
+    """For each item below `size`, how many records have it."""
+    pairs = np.sort(items.astype(np.int64) << 32 | record_of)
+    return np.bincount(pairs[np.diff(pairs, prepend=-1) > 0] >> 32, minlength=size)
 
 
 def level_edges(values: np.ndarray) -> np.ndarray:
@@ -117,21 +132,23 @@ class _Samples:
         self.counts = np.zeros(num_concepts, np.int64)
         self.concepts: list[np.ndarray] = []
         self.rows: list[np.ndarray] = []
-        self.patients: list[int] = []
+        self.patients: list[np.ndarray] = []
 
-    def add(self, concepts: np.ndarray, rows: np.ndarray, patient: int) -> None:
-        if (wanted := self.counts[concepts] < self.size).any():
-            np.add.at(self.counts, concepts[wanted], 1)
+    def wants(self, concepts: np.ndarray) -> np.ndarray:
+        return (self.counts < self.size)[concepts]
+
+    def add(self, concepts: np.ndarray, rows: np.ndarray, patients: np.ndarray) -> None:
+        if (wanted := self.wants(concepts)).any():
+            self.counts += np.bincount(concepts[wanted], minlength=len(self.counts))
             self.concepts.append(concepts[wanted])
             self.rows.append(rows[wanted])
-            self.patients.append(patient)
+            self.patients.append(patients[wanted])
 
     def __iter__(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Each concept that has rows, with them and with the patient of each."""
         if self.rows:
-            order = np.argsort(np.concatenate(self.concepts), kind="stable")
-            rows = np.concatenate(self.rows)[order]
-            patients = np.array(self.patients, np.int32).repeat(list(map(len, self.rows)))[order]
+            order = np.concatenate(self.concepts).astype(np.min_scalar_type(len(self.counts))).argsort(kind="stable")
+            rows, patients = np.concatenate(self.rows)[order], np.concatenate(self.patients)[order]
             for concept, stop in enumerate(self.counts.cumsum().tolist()):
                 if (start := stop - self.counts[concept]) < stop:
                     yield concept, rows[start:stop], patients[start:stop]
