@@ -1,22 +1,27 @@
 """The time of a training step with few codes and with 30,000, on made-up records of equal length.
 
-python -m benchmarks.many_codes SCRATCH
+python -m benchmarks.many_codes SCRATCH [encoder | forecasting]
 """
 
-import json
+import shutil
 import sys
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 
 import transformers_gloc as gloc
 from transformers_gloc.process_state import keep_freed_memory
+from transformers_gloc.training.loop_trainer import LoopTrainer
 from transformers_gloc.training.recipe import load_recipe
 from transformers_gloc.training.runner.run import run_recipe
 
 PATIENTS, EVENTS, TESTS, STEPS = 9000, 64, 40, 60
+STAGES = ("encoder", "forecasting")
 START = pd.Timestamp("2024-01-01 08:00")
 
 
@@ -34,22 +39,34 @@ def write_source(folder: Path, codes: int) -> None:
     pd.DataFrame(labels).to_csv(folder / "labels.csv", index=False)
 
 
-def main(scratch: Path) -> None:
+def main(scratch: Path, stages: Sequence[str]) -> None:
     keep_freed_memory()
-    loops = ("encoder", "forecasting")
-    settings = [f"{stage}.max_steps={STEPS}" for stage in (*loops, "backbone")]
+    settings = [f"{stage}.max_steps={STEPS}" for stage in (*STAGES, "backbone")]
     recipe = load_recipe("cpu", [*settings, "forecasting.moments=18000", "forecasting.min_patients=5"])
     for codes in (170, 30_000):
         (folder := scratch / str(codes)).mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(folder / "run", ignore_errors=True)
         write_source(folder, codes)
         gloc.prepare(folder / "events.parquet", folder / "data", labels={"coin": folder / "labels.csv"})
-        for stage in loops:
-            start = time.monotonic()
-            run = run_recipe(folder / "data", folder / "run", recipe, stage)
-            seconds = json.loads((run.folder(stage) / "loop" / "history.json").read_text())[-1]["train_runtime"]
-            step = f"{1000 * seconds / STEPS:.0f} ms a step, {time.monotonic() - start:.0f} s to its end"
-            print(f"{len(run.vocabulary.concepts):,} concepts, {stage}: {step}")
+        for stage in stages:
+            with step_starts() as starts:
+                run = run_recipe(folder / "data", folder / "run", recipe, stage)
+            step = 1000 * np.median(np.diff(starts[-STEPS:]))
+            print(f"{len(run.vocabulary.concepts):,} concepts, {stage}: the median step takes {step:.0f} ms of CPU")
+
+
+@contextmanager
+def step_starts() -> Iterator[list[float]]:
+    """The process's CPU time at the start of each training step."""
+    starts, training_step = [], LoopTrainer.training_step
+
+    def timed(*args, **kwargs):
+        starts.append(time.process_time())
+        return training_step(*args, **kwargs)
+
+    with patch.object(LoopTrainer, "training_step", timed):
+        yield starts
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:] or STAGES)

@@ -20,12 +20,13 @@ from .inputs import TASK, best_seconds, raw_records
 
 SMALL, LARGE, MANY = 500, 10_000, 128
 GLOC = [sys.executable, "-m", "transformers_gloc.cli"]
-LOOPS = ("backbone", "encoder", "warmup", "distillation", "global_alignment", "local_alignment", "direct", "sft")
+LOOPS = ("backbone", "encoder", "warmup", "global_alignment", "local_alignment", "direct", "sft")
 BRIEF = [
     *(f"{stage}.max_steps=10" for stage in LOOPS),
     "forecasting={moments: 4000, max_steps: 40}",
     "rationales={examples: 64, tuning_examples: 16}",
-    "grpo.max_steps=0",
+    "grpo={max_steps: 0, max_completion_tokens: 24}",
+    "distillation={encoders: 0, folds: 2, lightgbm_share: 0, max_steps: 10}",
     "baselines.systems=[]",
     "evaluation={chain_cases: 8, evidence_cases: 0, resamples: 20}",
 ]
