@@ -12,9 +12,6 @@ from .io.tables import load
 from .provenance import Origin
 from .spelling import canonical_code
 
-BIRTH, DEATH, ADMISSION, DISCHARGE = "MEDS_BIRTH", "MEDS_DEATH", "HOSPITAL_ADMISSION", "HOSPITAL_DISCHARGE"
-FEMALE, MALE = "GENDER//F", "GENDER//M"
-
 _EVENT = {
     "subject": "VARCHAR",  # The patient's id as the source writes it.
     "time": "TIMESTAMP",  # As stamped in the source.

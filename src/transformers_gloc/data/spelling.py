@@ -14,6 +14,8 @@ else:
     _rules = module_from_spec(_spec)
     _spec.loader.exec_module(_rules)
 
+BIRTH, DEATH, ADMISSION, DISCHARGE = _rules.BIRTH, _rules.DEATH, _rules.ADMISSION, _rules.DISCHARGE
+FEMALE, MALE = _rules.FEMALE, _rules.MALE
 COLUMN_NAMES = _rules.COLUMN_NAMES
 canonical_code = _rules.canonical_code
 canonical_column = _rules.canonical_column

@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from .. import icd
 from ..aggregates import MIN_PATIENTS
-from ..extract import ADMISSION, BIRTH, DEATH, DISCHARGE, FEMALE, MALE, Extract
-from ..spelling import canonical_code, standard_icd
+from ..extract import Extract
+from ..spelling import ADMISSION, BIRTH, DEATH, DISCHARGE, FEMALE, MALE, canonical_code, standard_icd
 
 _MAX_DESCRIPTION = 120
 _MILESTONES = {

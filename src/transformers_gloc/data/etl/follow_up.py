@@ -5,8 +5,9 @@ Reads `activity`, `spelled_subjects`, `milestones`, `visits` and `observation_pe
 
 from datetime import datetime, timedelta
 
-from ..extract import BIRTH, DEATH, DISCHARGE, Extract
+from ..extract import Extract
 from ..io.database import Database
+from ..spelling import BIRTH, DEATH, DISCHARGE
 from .subjects import subject_id
 
 _YEAR = timedelta(days=365)

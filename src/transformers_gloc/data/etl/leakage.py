@@ -10,8 +10,9 @@ from typing import Any
 
 from ...errors import InputError
 from ..dataset import PreparedDataset
-from ..extract import DEATH, DISCHARGE, is_listed
+from ..extract import is_listed
 from ..io.database import Database, parquet, quote
+from ..spelling import DEATH, DISCHARGE
 
 _MIN_PATIENTS = 10
 _SAMPLED_PATIENTS = 2000  # Of each class. Shares are then exact to about a point, whatever the size of the source.

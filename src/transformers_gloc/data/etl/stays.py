@@ -6,8 +6,9 @@ Reads `source_events`, `source_visits`, `spelled_subjects`, `activity` and `foll
 
 from datetime import datetime, time
 
-from ..extract import ADMISSION, BIRTH, DEATH, DISCHARGE, FEMALE, MALE, Extract
+from ..extract import Extract
 from ..io.database import Database, listed
+from ..spelling import ADMISSION, BIRTH, DEATH, DISCHARGE, FEMALE, MALE
 from .follow_up import find_end_of_source, join_observation_periods
 
 # Events of which a patient or a stay has exactly one. They are taken out of the stream and written anew.

@@ -6,8 +6,8 @@ Reads `source_events`, `milestones`, `visits`, `visit_stays`, `stays`, `subjects
 
 from dataclasses import dataclass
 
-from ..extract import ADMISSION, BIRTH, DEATH, DISCHARGE
 from ..io.database import Database, listed
+from ..spelling import ADMISSION, BIRTH, DEATH, DISCHARGE
 from .stays import DATE_ONLY, MILESTONES
 
 

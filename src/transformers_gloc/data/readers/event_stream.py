@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from .. import icd
 from ..etl.outcomes import STAY_ENDING, names_an_outcome
-from ..extract import ADMISSION, DISCHARGE, FEMALE, MALE, Extract, is_listed
+from ..extract import Extract, is_listed
 from ..io.columns import Kind
-from ..spelling import COLUMN_NAMES, milestone_of, sex_of, standard_icd
+from ..spelling import ADMISSION, COLUMN_NAMES, DISCHARGE, FEMALE, MALE, milestone_of, sex_of, standard_icd
 from .event_visits import read_visits
 from .omop_vocabulary import load_vocabulary
 

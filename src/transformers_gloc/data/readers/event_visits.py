@@ -5,8 +5,9 @@ import re
 import pyarrow as pa
 
 from ..etl.outcomes import STAY_ENDING, discharge_outcome
-from ..extract import ADMISSION, DEATH, DISCHARGE, Extract
+from ..extract import Extract
 from ..io.database import Database, listed
+from ..spelling import ADMISSION, DEATH, DISCHARGE
 
 _INPATIENT = ("VISIT/IP", "VISIT/ERIP", "CMS PLACE OF SERVICE/21")
 _INPATIENT_IF_LONG = ("VISIT/ER", "CMS PLACE OF SERVICE/23", "CMS PLACE OF SERVICE/24")

@@ -5,9 +5,10 @@ from pathlib import Path
 from ...errors import InputError
 from ..etl.outcomes import STAY_ENDING
 from ..etl.timing import CANCELLED
-from ..extract import BIRTH, DEATH, Extract
+from ..extract import Extract
 from ..io.columns import Kind
 from ..io.files import find_tables
+from ..spelling import BIRTH, DEATH
 from . import mimic_icu
 from .mimic_tables import Module
 from .notes import hospital_course

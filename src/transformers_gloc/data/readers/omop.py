@@ -8,10 +8,11 @@ import pyarrow as pa
 
 from .. import icd
 from ..etl.outcomes import STAY_ENDING, discharge_outcome
-from ..extract import BIRTH, DEATH, FEMALE, MALE, Extract
+from ..extract import Extract
 from ..io.columns import Kind
 from ..io.database import listed, quote
 from ..io.files import find_tables
+from ..spelling import BIRTH, DEATH, FEMALE, MALE
 from . import omop_vocabulary as vocabulary
 from .notes import hospital_course
 from .results import with_comparator

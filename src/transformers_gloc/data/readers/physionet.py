@@ -13,9 +13,10 @@ import pyarrow as pa
 
 from ...errors import InputError
 from ..etl.labels import LONG_STAY, MORTALITY
-from ..extract import ADMISSION, BIRTH, FEMALE, MALE, Extract
+from ..extract import Extract
 from ..io.columns import Kind
 from ..io.database import quote
+from ..spelling import ADMISSION, BIRTH, FEMALE, MALE
 
 LAYOUT = "set-a/ or set-a.tar.gz, with Outcomes-a.txt"
 # The records count time from ICU admission and have no dates.

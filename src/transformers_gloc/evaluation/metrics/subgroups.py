@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.dataset as ds
 
 from ...data import PreparedDataset
-from ...data.extract import BIRTH, FEMALE, MALE
+from ...data.spelling import BIRTH, FEMALE, MALE
 from .scores import score_predictions
 
 SMALLEST_CELL = 11

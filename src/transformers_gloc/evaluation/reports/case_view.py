@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
-import meds
 import pyarrow as pa
 
+from ...data.spelling import DEATH
 from ...errors import InputError
 from .formatting import percent
 
@@ -67,7 +67,7 @@ def view_case(prediction_time: datetime, result: dict, record: pa.Table, descrip
     events = [
         _event(index, row, descriptions)
         for index, row in enumerate(record.to_pylist())
-        if row["code"] != meds.death_code and (row["time"] is None or row["time"] <= prediction_time)
+        if row["code"] != DEATH and (row["time"] is None or row["time"] <= prediction_time)
     ]
     events.sort(key=lambda event: (event.time is not None, event.time or prediction_time))
 

@@ -4,8 +4,9 @@ from pathlib import Path
 
 from ....errors import InputError
 from ...aggregates import MIN_PATIENTS
-from ...extract import DEATH, Extract
+from ...extract import Extract
 from ...io.database import Database
+from ...spelling import DEATH
 from ..results import read_comments
 from .files import has_resources, json_files
 from .resources import KINDS

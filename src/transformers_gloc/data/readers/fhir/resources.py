@@ -11,7 +11,7 @@ from typing import Any
 
 from ...etl.outcomes import STAY_ENDING, discharge_outcome
 from ...etl.timing import CANCELLED
-from ...extract import BIRTH, DEATH, FEMALE, MALE
+from ...spelling import BIRTH, DEATH, FEMALE, MALE
 from .datatypes import code_and_name, codes_of, moment, target, words_of
 from .files import Resource
 

@@ -1,8 +1,9 @@
 """What a mapped table says about patients: their birth, sex and death, their stays, and their splits."""
 
 from ....errors import InputError
-from ...extract import BIRTH, DEATH, FEMALE, MALE, Extract
+from ...extract import Extract
 from ...io.database import Database, listed
+from ...spelling import BIRTH, DEATH, FEMALE, MALE
 from .cells import is_among
 from .rows import Rows
 
