@@ -26,7 +26,9 @@ from ..models.modeling_forecaster import ForecastNetwork
 #: The fields of the config that give the weights their shapes and their meaning, by how their names start.
 _ARCHITECTURE = ("ehr_", "global_", "local_", "resampler_", "use_mean_state", "use_pointer", "selector_")
 #: Those among them that follow the vocabulary or the recipe.
-_NOT_INHERITED = ("ehr_vocab_size", "ehr_num_concepts", "ehr_dropout", "ehr_id_dropout")
+_NOT_INHERITED = ("ehr_vocab_size", "ehr_num_concepts", "ehr_summary_concepts", "ehr_dropout", "ehr_id_dropout")
+#: The tables that have a row for each token. Any other weight that follows the vocabulary grows at its end.
+_BY_TOKEN = ("descriptions", "id_embedding.weight", "finding_text")
 
 
 class Parent:
@@ -40,7 +42,7 @@ class Parent:
 
     @cached_property
     def model(self) -> GlocEhrForCausalLM:
-        return GlocEhrForCausalLM.from_pretrained(self.folder, dtype=torch.float32).eval()
+        return GlocEhrForCausalLM.from_pretrained(self.folder, dtype=torch.float32).to(processes().device).eval()
 
     def model_settings(self, own: dict[str, Any]) -> dict[str, Any]:
         """The run's `own` fields of the config, with the parent's architecture, sources and terms."""
@@ -74,7 +76,7 @@ class Parent:
     def extend(self, found: EhrVocabulary, dataset: PreparedDataset) -> EhrVocabulary:
         """The parent's vocabulary, followed by those concepts that were `found` in `dataset` and that it cannot read.
 
-        Its arrays are still empty. Once they are fitted, `restore_scales` puts the parent's back.
+        Once its scales are fitted, `restore_scales` puts the parent's back.
         """
         old, added = self.vocabulary.with_concepts([]), {}
         old.aliases, old.conversions = match_codes(old, dataset), deepcopy(old.conversions)
@@ -89,7 +91,9 @@ class Parent:
                 added.setdefault((concept.code, concept.unit, concept.value), concept)
         # Format 1 does not say how many patients share its numbers, so neither can a vocabulary that keeps them.
         least = old.min_patients and min(old.min_patients, found.min_patients or 1)
-        extended = EhrVocabulary([*old.concepts, *added.values()], None, old.aliases, old.tree or found.tree, least)
+        quantiles = np.full((old.num_concepts + len(added), *old.quantiles.shape[1:]), np.nan, np.float32)
+        concepts, tree = [*old.concepts, *added.values()], old.tree or found.tree
+        extended = EhrVocabulary(concepts, {"quantiles": quantiles}, old.aliases, tree, least)
         extended.conversions = old.conversions
         return extended
 
@@ -99,6 +103,12 @@ class Parent:
         extended.edges[:count], extended.quantiles[:count] = old.edges, old.quantiles
         for side, outer in enumerate((np.fmin, np.fmax)):
             extended.extremes[:count, side] = outer(extended.extremes[:count, side], old.extremes[:, side])
+
+    def common_concepts(self, found: np.ndarray) -> np.ndarray:
+        """The concepts of the parent's summary network, if it has one, and the new ones among those `found`."""
+        if (summary := self.model.model.ehr_encoder.summary) is None:
+            return found
+        return np.append(summary.concepts.cpu().numpy(), found[found >= self.vocabulary.num_concepts])
 
     def token_ids(self, extended: EhrVocabulary) -> torch.Tensor:
         """The id in `extended` of each of the parent's tokens. New concepts come before the qualified tokens."""
@@ -117,26 +127,34 @@ class Parent:
                 continue
             if name in learned:
                 own[name].zero_()
-            is_by_token = len(tensor) == len(self.vocabulary) and len(own[name]) == len(extended)
-            own[name][self.token_ids(extended) if is_by_token else slice(len(tensor))] = tensor.to(own[name])
+            known = self.token_ids(extended) if name.endswith(_BY_TOKEN) else tuple(map(slice, tensor.shape))
+            own[name][known] = tensor.to(own[name])
 
     @torch.no_grad()
     def log_odds(self, task: TaskSpec, extended: EhrVocabulary, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-        """`(records,)`: the parent's calibrated log-odds for a padded batch. It does not see the new concepts."""
-        model = self.model.to(processes().device)
-        inputs = {name: tensor.to(model.device) for name, tensor in inputs.items() if name.startswith("ehr_")}
+        """`(records,)`: the parent's calibrated log-odds for a padded batch."""
+        inputs, text = self._own_inputs(extended, inputs), self.processor.format
+        prompts = [text.prompt(task.question)] * len(inputs["ehr_input_ids"])
+        raw = direct_log_odds(self.model, text, prompts, self.model.model.encode_records(**inputs))
+        slope, intercept = task.platt.get("direct", (1.0, 0.0))
+        return slope * raw.float().cpu() + intercept
+
+    @torch.no_grad()
+    def mean_state(self, extended: EhrVocabulary, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+        """`(records, ehr_hidden_size)`, from the parent's encoder."""
+        return self.model.model.ehr_encoder.mean_state(**self._own_inputs(extended, inputs)).cpu()
+
+    def _own_inputs(self, extended: EhrVocabulary, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The batch in the parent's ids, without the new concepts. A record that has no other is all padding."""
         own_ids = torch.zeros(len(extended), dtype=torch.long)
         own_ids[self.token_ids(extended)] = torch.arange(len(self.vocabulary))
         is_known = inputs["ehr_attention_mask"] & (inputs["ehr_concept_ids"] < self.vocabulary.num_concepts)
-        inputs["ehr_input_ids"] = own_ids.to(model.device)[inputs["ehr_input_ids"]]
-        inputs["ehr_concept_ids"] = inputs["ehr_concept_ids"] * is_known
-        is_blind = ~is_known.any(1)
-        inputs["ehr_attention_mask"] = is_known | is_blind[:, None]
-        text, memory = self.processor.format, model.base_model.encode_records(**inputs)
-        raw = direct_log_odds(model, text, [text.prompt(task.question)] * len(is_known), memory).float()
-        slope, intercept = task.platt.get("direct", (1.0, 0.0))
-        usual = torch.tensor(task.prevalence or 0.5).logit().item()
-        return (slope * raw + intercept).masked_fill(is_blind, usual).cpu()
+        inputs = inputs | {
+            "ehr_input_ids": own_ids[inputs["ehr_input_ids"]],
+            "ehr_concept_ids": inputs["ehr_concept_ids"] * is_known,
+            "ehr_attention_mask": is_known | (~is_known.any(1, keepdim=True) & inputs["ehr_attention_mask"]),
+        }
+        return {name: tensor.to(self.model.device) for name, tensor in inputs.items() if name.startswith("ehr_")}
 
     @torch.no_grad()
     def start_forecaster(self, network: ForecastNetwork, number: int, targets: ForecastTargets) -> None:

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 from ...data import PreparedDataset
 from ...distributed import on_main
 from ...errors import InputError
-from ...evaluation.seen_patients import splits_digest
+from ...evaluation.seen_patients import seen_subjects, splits_digest
 from ...inference.adaptation import site_of
 from ...models import GlocEhrConfig, GlocEhrForCausalLM, GlocEhrProcessor
 from ...models.description_backbone import copy_description_backbone
@@ -26,6 +26,9 @@ from ..examples.store import Case, CaseStore, prevalence
 from ..parent import Parent
 from ..settings import Augmentation, Loop, Recipe
 from ..sizing import DataSize, size_recipe
+
+#: A parent that has learned from up to this share of the patients still teaches.
+MOST_SEEN = 0.05
 
 
 @dataclass
@@ -57,6 +60,14 @@ class Workspace:
         return Parent(self.folder("parent")) if self.recipe.parent else None
 
     @cached_property
+    def parent_can_teach(self) -> bool:
+        """Whether there is a parent that has not learned from this run's patients, so that it answers out of fold."""
+        if not self.parent:
+            return False
+        seen = seen_subjects(self.recipe.parent, self.parent.config, self.dataset)
+        return len(seen) <= MOST_SEEN * self.dataset.audit["subjects"]
+
+    @cached_property
     def store(self) -> CaseStore:
         return CaseStore(self.folder("vocabulary"))
 
@@ -76,7 +87,8 @@ class Workspace:
 
     @cached_property
     def common_concepts(self) -> np.ndarray:
-        return common_concepts(self.vocabulary, self.recipe.distillation.common_concepts)
+        found = common_concepts(self.vocabulary, self.recipe.distillation.common_concepts)
+        return self.parent.common_concepts(found) if self.parent else found
 
     @property
     def backbone(self) -> str:

@@ -24,10 +24,11 @@ from ..runner.workspace import Workspace
 from ..teachers.blend import ROWS_AT_ONCE, fit_blend
 from ..teachers.cohort import Cohort, Teacher
 from ..teachers.networks import run_network
+from ..teachers.parent import PROBED_RECORDS, fit_head, read_batch
 from ..teachers.trees import grow_trees
 from ..trainers.loop import fit, make_arguments
-from .teaching import OUT_OF_FOLD_FILE, gather_cohort, train_networks, write_out_of_fold
-from .warmup import CLASSIFIER_FILE, new_classifier
+from .teaching import OUT_OF_FOLD_FILE, gather_cohort, parent_teachers, train_networks, write_out_of_fold
+from .warmup import CLASSIFIER_FILE, EncoderClassifier, new_classifier
 
 TARGETS_FILE = "targets.npy"
 
@@ -64,9 +65,23 @@ def distil_encoder(workspace: Workspace, folder: Path) -> None:
         return inputs | {"task_ids": torch.tensor(tasks[rows]), "labels": torch.tensor(targets[rows])}
 
     student = new_classifier(workspace, warmed, len(cohort.tasks), workspace.has_summary, dropout=False)
+    if workspace.parent:
+        _start_head(student, cohort, mixtures, tasks, targets)
     arguments = make_arguments(TrainingArguments, settings, folder / "loop", steps, seed, None)
     fit(LoopTrainer(StudentForTraining(student), arguments, collate, range(count)), "Student")
     return _save(student, cohort, folder)
+
+
+@torch.no_grad()
+def _start_head(
+    student: EncoderClassifier, cohort: Cohort, mixtures: Mixtures, tasks: np.ndarray, targets: np.ndarray
+) -> None:
+    """Fit the head to the inherited states, which the first errors of a random head would damage."""
+    for task in np.unique(tasks):
+        rows = np.flatnonzero(tasks == task)[:PROBED_RECORDS]
+        states = read_batch(student.eval().ehr_encoder.mean_state, cohort.bank, cohort.bank.mix(mixtures[rows]))
+        head = fit_head(states, targets[rows])
+        student.head.weight[task], student.head.bias[task] = torch.tensor(head.coef_), float(head.intercept_)
 
 
 @on_main
@@ -77,7 +92,10 @@ def _teach(
     if not (folder / TARGETS_FILE).exists():
         if share := workspace.recipe.distillation.lightgbm_share:
             teachers = [*teachers, *grow_trees(cohort, share, workspace.recipe.seed)]
-        blends = [fit_blend(teachers, cohort, task) for task in range(len(cohort.tasks))]
+        blends = [
+            fit_blend([*teachers, *parent_teachers(workspace, cohort, task)], cohort, task)
+            for task in range(len(cohort.tasks))
+        ]
         write_out_of_fold(cohort, blends, folder)
         targets, folds = np.zeros(len(tasks), np.float32), np.arange(len(tasks)) % cohort.folds
         with progress(None, "Teachers' answers", len(tasks)) as bar:

@@ -89,7 +89,9 @@ def pretrain_encoder(workspace: Workspace, folder: Path) -> None:
         model.ehr_encoder.load_state_dict(workspace.ancestry.buffers(), strict=False)
 
     stays = workspace.store.stays("train")
-    if steps := count_steps(settings, len(stays)):
+    if workspace.parent:  # Masked prediction would undo what it has learned from its labels.
+        workspace.parent.copy_into(model.ehr_encoder, workspace.vocabulary, "model.ehr_encoder.")
+    elif steps := count_steps(settings, len(stays)):
         examples = Examples(workspace.schedule(stays, settings, steps), [], partial(collate_masked, workspace))
         arguments = make_arguments(TrainingArguments, settings, folder / "loop", steps, seed, None)
         fit(LoopTrainer(model, arguments, **examples.trainer_arguments()), "Masked prediction")

@@ -34,11 +34,16 @@ def fit_to_parent(recipe: Recipe, out: Path) -> Recipe:
     if Path(recipe.parent).resolve().is_relative_to(out.resolve()):
         raise InputError(f"Fine-tuning in {out} would replace the model that it starts from. Give another folder.")
     config = _config(recipe.parent)
+    if config.ehr_summary_concepts and not (recipe.distillation.runs and recipe.distillation.common_concepts):
+        raise InputError(
+            f"{recipe.parent} has a summary network, which this recipe would drop. Use a recipe such as cpu, in "
+            "which distillation.epochs and distillation.common_concepts are above 0."
+        )
     changes: dict[str, dict[str, Any]] = {
         "backbone": {"name": config.description_backbone},
         "vocabulary": {"pool_events": config.ehr_num_statistics > 0},
         "encoder": {"hierarchy": False},  # The parent's own is kept, if it has one.
-        "interface": {key: getattr(config, key) for key in type(recipe.interface).model_fields},
+        "interface": {key: getattr(config, key) for key in recipe.interface.model_dump()},
     }
     return recipe.model_copy(update={key: getattr(recipe, key).model_copy(update=own) for key, own in changes.items()})
 

@@ -23,6 +23,7 @@ from ..runner.workspace import Workspace
 from ..teachers.blend import Blend
 from ..teachers.cohort import Cohort, TaskCases, Teacher, deal_folds
 from ..teachers.networks import MIXED_SHARE, NetworkForTeaching, NetworkTargets, NetworkTeacher
+from ..teachers.parent import ParentTeacher
 from ..trainers.loop import fit, make_arguments
 from .encoder import ENCODER_FILE
 from .warmup import new_classifier
@@ -78,7 +79,8 @@ def train_networks(workspace: Workspace, cohort: Cohort, folder: Path) -> list[T
 
     def train(kind: str, fold: int, member: int) -> NetworkForTeaching:
         set_seed(seed := workspace.recipe.seed + MEMBER_SEEDS * (1 + fold + cohort.folds * member))
-        network = new_classifier(workspace, pretrained, len(targets.priors), kind != "encoder")
+        outputs, inherits = len(targets.priors), workspace.parent_can_teach
+        network = new_classifier(workspace, pretrained, outputs, kind != "encoder", inherits=inherits)
         model, count = NetworkForTeaching(network, targets.priors), steps * examples_a_step(loop)
         records = np.flatnonzero(targets.fold_of != fold)
         mixtures = cohort.draw([records], np.zeros(count, int), MIXED_SHARE, np.random.default_rng(seed))
@@ -93,6 +95,17 @@ def train_networks(workspace: Workspace, cohort: Cohort, folder: Path) -> list[T
         NetworkTeacher(kind, share, targets, [[train(kind, f, m) for m in range(count)] for f in range(cohort.folds)])
         for kind, count in kinds.items()
     ]
+
+
+def parent_teachers(workspace: Workspace, cohort: Cohort, task: int) -> list[Teacher]:
+    """The run's parent, if it knows the task and may teach it."""
+    parent, cases = workspace.parent, cohort.tasks[task]
+    if not (parent and (own := parent.tasks_among(workspace.dataset).get(cases.name))):
+        return []
+    if not workspace.parent_can_teach:
+        say(f"  The parent has learned from these patients, so it is only the starting point for {cases.name}.")
+        return []
+    return [ParentTeacher(parent, own, workspace.vocabulary, cohort.bank, cases)]
 
 
 def write_out_of_fold(cohort: Cohort, blends: list[Blend], folder: Path) -> None:

@@ -18,6 +18,7 @@ from ..code_trees import add_ancestors
 from ..concepts import find_concepts
 from ..examples.questions import ask_about
 from ..examples.store import CaseStore, write_case_store, write_cases
+from ..parent import Parent
 from ..runner.workspace import Workspace
 from ..settings import Questions, Vocabulary
 
@@ -30,16 +31,20 @@ RECORDS_AT_ONCE = 128
 
 @on_main
 def build_vocabulary(workspace: Workspace, folder: Path) -> None:
-    fit_vocabulary(workspace.dataset, workspace.recipe.vocabulary, workspace.recipe.questions, folder)
+    fit_vocabulary(workspace.dataset, workspace.recipe.vocabulary, workspace.recipe.questions, folder, workspace.parent)
 
 
-def fit_vocabulary(dataset: PreparedDataset, settings: Vocabulary, questions: Questions, folder: Path) -> None:
+def fit_vocabulary(
+    dataset: PreparedDataset, settings: Vocabulary, questions: Questions, folder: Path, parent: Parent | None = None
+) -> None:
     if not dataset.tasks:
         raise InputError("The source has no task with both outcomes, as its audit shows. Add one with --labels.")
     concepts = list(find_concepts(dataset, settings.min_patients, folder / "scratch"))
     vocabulary = EhrVocabulary(concepts, min_patients=settings.min_patients)
     if settings.ancestors:
         vocabulary = add_ancestors(vocabulary, dataset, settings.min_patients, folder / "scratch")
+    if parent:
+        vocabulary = parent.extend(vocabulary, dataset)
     learn_source_units(vocabulary, dataset)
     if not vocabulary.concepts:
         raise InputError(f"No code occurs in {settings.min_patients} training patients, so there is nothing to learn.")
@@ -49,6 +54,8 @@ def fit_vocabulary(dataset: PreparedDataset, settings: Vocabulary, questions: Qu
             raise InputError(f"The training split does not have both outcomes of {task}. More patients are needed.")
     patient_of = _training_records(dataset, store)
     _fit_scales(vocabulary, store, patient_of, settings.min_patients)
+    if parent:
+        parent.restore_scales(vocabulary)
     _fit_frequencies(vocabulary, store, patient_of, settings)
     vocabulary.save(folder)
     asked = list(ask_about(moments, store, vocabulary, questions))
@@ -80,9 +87,10 @@ def _fit_scales(vocabulary: EhrVocabulary, store: CaseStore, patient_of: dict[in
         least, *edges, greatest = make_shared(chosen, sample, patients, min_patients)
         vocabulary.edges[concept], vocabulary.extremes[concept] = edges, (least, greatest)
     probabilities = (np.arange(NUM_QUANTILES) + 0.5) / NUM_QUANTILES
+    count = vocabulary.quantiles.shape[1]  # A parent of format 1 ranks fewer statistics.
     for concept, sample, patients in statistics:
         vocabulary.quantiles[concept] = [
-            shared_quantiles(own, patients, probabilities, min_patients) for own in sample.T
+            shared_quantiles(own, patients, probabilities, min_patients) for own in sample.T[:count]
         ]
 
 

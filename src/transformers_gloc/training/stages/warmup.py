@@ -45,13 +45,23 @@ def warm_up_encoder(workspace: Workspace, folder: Path) -> None:
 
 
 def new_classifier(
-    workspace: Workspace, weights: dict[str, torch.Tensor], outputs: int, summary: bool, dropout: bool = True
+    workspace: Workspace,
+    weights: dict[str, torch.Tensor],
+    outputs: int,
+    summary: bool,
+    dropout: bool = True,
+    inherits: bool = True,
 ) -> EncoderClassifier:
-    """A classifier that starts from `weights`. With a `summary`, only that and a new head learn."""
+    """A classifier that starts from `weights`. With a `summary`, only that and a new head learn.
+
+    If it `inherits`, the summary starts from that of the run's parent, where there is one.
+    """
     changes: dict[str, Any] = {} if dropout else {"ehr_dropout": 0.0, "ehr_id_dropout": 0.0}
     model = EncoderClassifier(workspace.config(summary, **changes), outputs)
     model.load_state_dict({n: w for n, w in weights.items() if not (summary and n.startswith("head."))}, strict=False)
     if network := model.ehr_encoder.summary:
+        if inherits and workspace.parent:
+            workspace.parent.copy_into(network, workspace.vocabulary, "model.ehr_encoder.summary.")
         network.concepts.copy_(torch.from_numpy(workspace.common_concepts))
         model.ehr_encoder.requires_grad_(False)
         network.requires_grad_()
