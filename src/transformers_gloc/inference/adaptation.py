@@ -260,11 +260,6 @@ def _embedder(ask: EhrQuestionAnsweringPipeline) -> Embedder | None:
     return embed
 
 
-def match_codes(vocabulary: EhrVocabulary, dataset: PreparedDataset) -> dict[str, str]:
-    """The aliases by which `vocabulary` reads the codes of `dataset` that have a known description."""
-    return _aliases(vocabulary, source_codes(dataset), site_of(dataset))
-
-
 def adapt_units(vocabulary: EhrVocabulary, dataset: PreparedDataset, codes: list[SourceCode] | None = None) -> None:
     """Teach `vocabulary` to convert the units of `dataset`, and those that its source had."""
     doubtful = mislabelled_tests(dataset.mixed_units)

@@ -1,6 +1,5 @@
 """The checkpoint that a run is fine-tuned from, and what each stage takes over from it."""
 
-from copy import deepcopy
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +13,8 @@ from ..data import PreparedDataset
 from ..data.provenance import origins_of, strictest
 from ..distributed import processes
 from ..evaluation.seen_patients import training_splits
-from ..inference.adaptation import adapt_units, forget_rare_aliases, match_codes
+from ..inference.adaptation import adapt_units, find_matches, forget_rare_aliases, source_codes
+from ..inference.loading import load_pipeline
 from ..models import GlocEhrConfig, GlocEhrForCausalLM, GlocEhrProcessor
 from ..models.answer_scoring import direct_log_odds
 from ..models.ehr_spelling import BIRTH
@@ -78,10 +78,11 @@ class Parent:
 
         Once its scales are fitted, `restore_scales` puts the parent's back.
         """
-        old, added = self.vocabulary.with_concepts([]), {}
-        old.aliases, old.conversions = match_codes(old, dataset), deepcopy(old.conversions)
+        ask = load_pipeline(self.folder)  # A copy, since matching changes it.
+        find_matches(ask, dataset, codes := source_codes(dataset))
+        old, added = ask.processor.vocabulary, dict[tuple, Concept]()
         forget_rare_aliases(old, dataset)
-        adapt_units(old, dataset)
+        adapt_units(old, dataset, codes)
         for concept in found.concepts:
             concept = replace(concept, code=old.read_as(concept.code))
             if concept.unit is not None:
