@@ -25,6 +25,7 @@ from transformers_gloc.training.stages.warmup import load_classifier
 from transformers_gloc.training.teachers.attribution import word_reasoning
 
 PLAIN_PRETRAINING = ["encoder={value_weight: 0, event_dropout: 0}"]
+LONG_WARMUP = "warmup={epochs: 11, max_steps: 2000}"
 NO_LABELS_IN_ENCODER = [
     "warmup.epochs=0",
     "distillation.epochs=0",
@@ -36,9 +37,10 @@ BY_EVENT = ["vocabulary={pool_events: false, max_positions: 2048}", "encoder={ke
 ABLATIONS = {
     "paper": ("direct", [*PLAIN_PRETRAINING, *NO_LABELS_IN_ENCODER, *BY_EVENT]),
     "pooled": ("direct", [*PLAIN_PRETRAINING, *NO_LABELS_IN_ENCODER]),
-    "warmup": ("warmup", PLAIN_PRETRAINING),
-    "value_loss": ("warmup", []),
+    "warmup": ("warmup", [*PLAIN_PRETRAINING, LONG_WARMUP]),
+    "value_loss": ("warmup", [LONG_WARMUP]),
     "ensemble": ("distillation", ["distillation.lightgbm_share=0"]),
+    "no_summary_network": ("distillation", ["distillation={common_concepts: 0, batch_size: 64}"]),
     "lightgbm": ("distillation", []),
     "no_mean_state": ("direct", ["interface.use_mean_state=false"]),
     "direct": ("direct", []),

@@ -62,7 +62,7 @@ RECIPE = {
     "rationales": {"examples": 24, "tuning_examples": 4},
     "sft": {**STEPS, "max_steps": 6, "soft_share": 0.5},
     "grpo": {**STEPS, "max_steps": 2, "batch_size": 2, "max_completion_tokens": 24},
-    "baselines": {"folds": 2},
+    "baselines": {"folds": 2, "ehr_bert": None},
     "evaluation": {"evidence_cases": 8, "resamples": 20},
 }
 

@@ -30,3 +30,7 @@ sft: {epochs: 3, max_steps: {auto: 900}, learning_rate: 2.0e-3, answer_weight: 2
 grpo:
   {epochs: 0.5, max_steps: 60, batch_size: 16, learning_rate: 1.0e-4, max_completion_tokens: 96,
    evidence_weight: 6, unsupported_penalty: 1.5, attribution_share: 0.5, soft_targets: 1, event_dropout: 0.4, position_dropout: 0.1}
+baselines:
+  ehr_bert:
+    {epochs: 11, max_steps: 5000, batch_size: 64, learning_rate: 2.5e-3, bf16: false, early_stopping: false,
+     event_dropout: 0.4, position_dropout: 0.1, statistic_dropout: 0.2}

@@ -1,0 +1,101 @@
+"""The plan that a run prints before it starts: how long each loop will be, what cuts it short, and a rough time."""
+
+import math
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from transformers import AutoConfig
+
+from ..distributed import processes
+from ..progress import say
+from .examples.sampling import examples_a_step
+from .runner.workspace import Workspace
+from .settings import Loop
+from .sizing import DataSize
+
+#: Seconds that an example costs outside the network, and the share of the device's peak that a small network reaches.
+OVERHEAD, EFFICIENCY = 1e-4, 0.4
+#: The seconds of the stages that are no loops, for each labelled case on one core.
+SECONDS_A_CASE = {"held_out": 1e-3, "known": 4e-3}
+TYPICAL_POSITIONS = 40
+
+
+class PlannedLoop(NamedTuple):
+    """`wanted` steps would make all its epochs. An example takes `operations`, as multiply-adds in training."""
+
+    name: str
+    loop: Loop
+    wanted: int
+    operations: float
+
+    @property
+    def steps(self) -> int:
+        return min(self.wanted, self.loop.max_steps)
+
+
+def print_plan(workspace: Workspace, stages: list[str]) -> None:
+    recipe, size, speed = workspace.recipe, DataSize.of(workspace.dataset), _operations_a_second()
+    loops = [each for each in planned_loops(workspace) if each.name in stages and each.loop.runs]
+    seconds = sum(each.steps * examples_a_step(each.loop) * (OVERHEAD + each.operations / speed) for each in loops)
+    seconds += SECONDS_A_CASE["known"] * _cases(workspace) + SECONDS_A_CASE["held_out"] * _cases(workspace, "held_out")
+    say(f"Plan for {size.patients:,} patients outside the held-out split, and {size.codes:,} codes", "bold")
+    say(f"  Encoder width {recipe.encoder.hidden_size}, with up to {recipe.vocabulary.max_positions:,} positions")
+    for each in loops:
+        passes = each.loop.epochs * each.steps / max(each.wanted, 1)
+        cut = f", cut by max_steps to {passes:.2g} of {each.loop.epochs:g} epochs" if each.steps < each.wanted else ""
+        say(f"  {each.name}: about {each.steps:,} steps of {examples_a_step(each.loop)}{cut}")
+    minutes = math.ceil(seconds / 60)
+    expected = f"{minutes} min" if minutes < 120 else f"{minutes / 60:.0f} hours"
+    say(f"  Roughly {expected} from the start. Stages that are up to date take none of that.")
+
+
+def planned_loops(workspace: Workspace) -> Iterator[PlannedLoop]:
+    """Examples are counted from the dataset, before any record has been cut."""
+    recipe, patients, cases = workspace.recipe, DataSize.of(workspace.dataset).patients, _cases(workspace)
+    stays, backbone = len(workspace.dataset.stays("train")) or cases, _backbone_weights(workspace)
+    moments = min(recipe.forecasting.moments, recipe.forecasting.moments_a_patient * patients)
+    encoder = TYPICAL_POSITIONS * 12 * recipe.encoder.num_layers * recipe.encoder.hidden_size**2
+    sizes = {  # The examples of an epoch, and the weights that an example passes through.
+        "forecasting": (moments, 100 * recipe.forecasting.hidden_size**2),
+        "encoder": (stays, encoder),
+        "warmup": (cases, encoder),
+        "distillation": (cases, encoder),
+        "global_alignment": (stays, 60 * backbone),
+        "local_alignment": (stays, 60 * backbone),
+        "direct": (cases, encoder + 20 * backbone),
+        "sft": (min(recipe.rationales.examples, recipe.rationales.epochs * cases), 120 * backbone),
+        "grpo": (cases, 200 * recipe.grpo.completions * backbone),
+    }
+    for name, (examples, weights) in sizes.items():
+        loop = getattr(recipe, name)
+        yield PlannedLoop(name, loop, math.ceil(loop.epochs * examples / examples_a_step(loop)), 3 * weights)
+
+
+def _cases(workspace: Workspace, split: str = "train") -> int:
+    most = workspace.recipe.vocabulary.max_cases if split == "train" else math.inf
+    return int(sum(min(len(workspace.dataset.labels(task, split)), most) for task in workspace.dataset.tasks))
+
+
+def _backbone_weights(workspace: Workspace) -> int:
+    settings = workspace.recipe.backbone
+    width, layers = settings.hidden_size, settings.num_layers
+    if settings.name:
+        try:
+            config = AutoConfig.from_pretrained(settings.name)
+            width, layers = config.hidden_size, config.num_hidden_layers
+        except (OSError, ValueError):
+            pass  # Stage `backbone` says what is wrong with it.
+    return 16 * layers * width**2
+
+
+def _operations_a_second() -> float:
+    """Multiply-adds, from the quickest of a few products of matrices on this process's device."""
+    device, times = processes().device, []
+    matrix = torch.ones((width := 4096 if device.type == "cuda" else 384), width, device=device)
+    for _ in range(5):
+        start = time.perf_counter()
+        (matrix @ matrix).sum().item()
+        times.append(time.perf_counter() - start)
+    return EFFICIENCY * processes().num_processes * width**3 / min(times)
