@@ -17,8 +17,13 @@ from .sizing import DataSize
 
 #: Seconds that an example costs outside the network, and the share of the device's peak that a small network reaches.
 OVERHEAD, EFFICIENCY = 1e-4, 0.4
-#: The seconds of the stages that are no loops, for each labelled case on one core.
-SECONDS_A_CASE = {"held_out": 1e-3, "known": 4e-3}
+#: What a stage takes outside its loop: seconds on one core, for each case of a split.
+OTHER_COSTS = {
+    "vocabulary": ("train", 0.001),
+    "distillation": ("train", 0.004),
+    "baselines": ("train", 0.003),
+    "evaluation": ("held_out", 0.001),
+}
 TYPICAL_POSITIONS = 40
 
 
@@ -38,8 +43,10 @@ class PlannedLoop(NamedTuple):
 def print_plan(workspace: Workspace, stages: list[str]) -> None:
     recipe, size, speed = workspace.recipe, DataSize.of(workspace.dataset), _operations_a_second()
     loops = [each for each in planned_loops(workspace) if each.name in stages and each.loop.runs]
+    if not loops:
+        return
     seconds = sum(each.steps * examples_a_step(each.loop) * (OVERHEAD + each.operations / speed) for each in loops)
-    seconds += SECONDS_A_CASE["known"] * _cases(workspace) + SECONDS_A_CASE["held_out"] * _cases(workspace, "held_out")
+    seconds += sum(cost * _cases(workspace, split) for name, (split, cost) in OTHER_COSTS.items() if name in stages)
     say(f"Plan for {size.patients:,} patients outside the held-out split, and {size.codes:,} codes", "bold")
     say(f"  Encoder width {recipe.encoder.hidden_size}, with up to {recipe.vocabulary.max_positions:,} positions")
     for each in loops:
@@ -48,7 +55,7 @@ def print_plan(workspace: Workspace, stages: list[str]) -> None:
         say(f"  {each.name}: about {each.steps:,} steps of {examples_a_step(each.loop)}{cut}")
     minutes = math.ceil(seconds / 60)
     expected = f"{minutes} min" if minutes < 120 else f"{minutes / 60:.0f} hours"
-    say(f"  Roughly {expected} from the start. Stages that are up to date take none of that.")
+    say(f"  Expected time: roughly {expected}")
 
 
 def planned_loops(workspace: Workspace) -> Iterator[PlannedLoop]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...data import refuse_leakage
 from ...data.comparators import without_scores
+from ..overview import print_plan
 from ..plan import plan
 from ..recipe import RECIPE_FILE, RUN_MARKER
 from ..resources import check_resources
@@ -36,6 +37,7 @@ def run_recipe(source: Any, out: Path, recipe: Recipe, until: str = "evaluation"
         refuse_leakage(workspace.dataset)
         stages = list(plan(recipe))
         coming = [name for name in stages[: [*stages, until].index(until) + 1] if not workspace.folder(name).exists()]
+        print_plan(workspace, coming)
         check_resources(workspace.recipe, workspace.dataset, out, coming)
 
     if recipe.folds:

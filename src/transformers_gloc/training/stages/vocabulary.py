@@ -14,6 +14,7 @@ from ...inference.units import learn_source_units
 from ...models.ehr_events import Events
 from ...models.ehr_positions import make_many_positions, pool
 from ...models.ehr_vocabulary import NUM_QUANTILES, EhrVocabulary
+from ...progress import say
 from ..code_trees import add_ancestors
 from ..concepts import find_concepts
 from ..examples.questions import ask_about
@@ -100,18 +101,23 @@ def _fit_frequencies(
     """Fill in the share of records that have each finding and each code. It is 0 for a finding of too few patients."""
     is_common, pairs = np.zeros(len(vocabulary), bool), np.zeros(0, np.int64)
     codes = np.unique(["", "", *(concept.code for concept in vocabulary.concepts)], return_inverse=True)[1]
-    records_of_code = np.zeros(vocabulary.num_concepts)
+    records_of_code, full = np.zeros(vocabulary.num_concepts), 0
     patients = (patient_of[record] for record in sorted(patient_of))
     for records in store.scan(sorted(patient_of)):
         batch = make_many_positions(records, vocabulary, settings.pool_events, settings.max_positions)
         tokens, lengths = np.concatenate([positions.token_ids for positions in batch]), list(map(len, batch))
-        record_of = np.arange(len(batch)).repeat(lengths)
+        record_of, full = np.arange(len(batch)).repeat(lengths), full + lengths.count(settings.max_positions)
         patient = np.fromiter(patients, np.int64, len(batch))[record_of]
         vocabulary.frequencies[:] += _count_once(tokens, record_of, len(vocabulary))
         records_of_code += _count_once(codes[vocabulary.concept_of[tokens]], record_of, len(records_of_code))
         # Only for a finding that is still rare must it be remembered which patients had it.
         pairs = np.union1d(pairs[~is_common[pairs >> 32]], (tokens << 32 | patient)[~is_common[tokens]])
         is_common |= np.bincount(pairs >> 32, minlength=len(vocabulary)) >= settings.min_patients
+    if full:
+        say(
+            f"{full:,} of {len(patient_of):,} training records fill all {settings.max_positions:,} positions, "
+            "and lose any older ones. Raise vocabulary.max_positions to read more."
+        )
     vocabulary.frequencies[:] *= is_common / len(patient_of)
     is_shared = np.bincount(codes[vocabulary.concept_of], vocabulary.frequencies) > 0
     vocabulary.arrays["code_shares"][:] = records_of_code[codes] * is_shared[codes] / len(patient_of)
