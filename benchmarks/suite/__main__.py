@@ -17,7 +17,15 @@ from pathlib import Path
 import pandas as pd
 
 from benchmarks.suite import sources
-from benchmarks.suite.scoring import OURS, TREES, encoder_predictions, open_run, result_rows, teacher_rows
+from benchmarks.suite.scoring import (
+    OURS,
+    TREES,
+    encoder_predictions,
+    open_run,
+    pooled_encoder_predictions,
+    result_rows,
+    teacher_rows,
+)
 from benchmarks.suite.sources import FIRST_OF_B
 from transformers_gloc.evaluation.predictions import read_predictions
 from transformers_gloc.process_state import keep_freed_memory
@@ -71,9 +79,9 @@ class Suite:
                 for run in (fold_folders(out, 5) if name == "eicu" else [out])
                 for row in teacher_rows(open_run(run))
             ]
-        if self.arguments.encoder and name != "eicu":
+        if self.arguments.encoder:
             run = open_run(self.run(name, "distillation", "baselines"))
-            predictions = encoder_predictions(run)
+            predictions = pooled_encoder_predictions(run) if run.given.folds else encoder_predictions(run)
         else:
             run = open_run(self.run(name, "evaluation"))
             predictions = read_predictions(run.out / "predictions")

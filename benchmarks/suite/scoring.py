@@ -5,17 +5,20 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.special import expit
 
 from benchmarks.suite.sources import FIRST_OF_B
 from benchmarks.suite.utility import KEYS, alarm_gains, best_threshold, utility
+from transformers_gloc.data.dataset import HeldOutDataset
 from transformers_gloc.evaluation.metrics.scores import score_predictions
 from transformers_gloc.evaluation.predictions import Predictions, prediction_table, read_predictions
 from transformers_gloc.inference.calibration import fit_platt
 from transformers_gloc.models.ehr_positions import make_many_positions, pad_positions
-from transformers_gloc.training.recipe import LATEST_SETTINGS, load_recipe
+from transformers_gloc.training.recipe import LATEST_SETTINGS, fold_folders, load_recipe
 from transformers_gloc.training.runner.workspace import Workspace
+from transformers_gloc.training.stages.comparators import comparator_predictions
 from transformers_gloc.training.stages.teaching import read_out_of_fold, read_teacher_rows
 from transformers_gloc.training.stages.warmup import load_classifier
 
@@ -43,6 +46,16 @@ def encoder_predictions(run: Workspace) -> Predictions:
             parts.append(student(**pad_positions(positions))[:, number].numpy())
         tables[task] = prediction_table(cases, expit(slope * np.concatenate(parts) + intercept))
     return {OURS: tables} | read_predictions(run.folder("baselines"))
+
+
+def pooled_encoder_predictions(run: Workspace) -> Predictions:
+    """`encoder_predictions` of all the folds of a cross-validation, and its comparators."""
+    folds = [encoder_predictions(open_run(fold)) for fold in fold_folders(run.out, run.given.folds)]
+    pooled = {
+        system: {task: pa.concat_tables(fold[system][task] for fold in folds) for task in tasks}
+        for system, tasks in folds[0].items()
+    }
+    return pooled | comparator_predictions(run, HeldOutDataset(run.dataset.path))
 
 
 def _calibrated(run: Workspace, task: str) -> tuple[pd.DataFrame, float, float]:

@@ -17,7 +17,7 @@ def test_steps_widths_and_positions_grow_with_the_data():
 
 def test_a_number_that_the_user_gives_is_kept_and_auto_survives_saving(tmp_path):
     (tmp_path / "saved.yaml").write_text(settings_as_yaml(load_recipe("cpu", ["encoder.max_steps={auto: 10}"])))
-    recipe = size_recipe(load_recipe(tmp_path / "saved.yaml", ["distillation.max_steps=7"]), DataSize(16_000, 40))
+    recipe = size_recipe(load_recipe(tmp_path / "saved.yaml", ["distillation.max_steps=7"]), DataSize(32_000, 40))
     assert (recipe.encoder.max_steps, recipe.distillation.max_steps) == (20, 7)
 
 

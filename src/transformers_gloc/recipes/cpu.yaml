@@ -7,9 +7,9 @@ backbone:
 descriptions: {size: 64}
 encoder:
   {hidden_size: {auto: 64}, num_layers: 1, num_heads: 4, value_size: 64, keep_concept: 0.8, value_weight: 2, event_dropout: 0.4,
-   epochs: 60, max_steps: {auto: 1000}, batch_size: 64, learning_rate: 3.0e-3, bf16: false}
+   epochs: 60, max_steps: {auto: 500}, batch_size: 64, learning_rate: 3.0e-3}
 warmup:
-  {epochs: 4, max_steps: 150, batch_size: 64, learning_rate: 2.5e-3, bf16: false, early_stopping: false,
+  {epochs: 4, max_steps: 100, batch_size: 64, learning_rate: 2.5e-3, early_stopping: false,
    event_dropout: 0.4, position_dropout: 0.1, statistic_dropout: 0.2}
 distillation:
   {common_concepts: {auto: 96}, epochs: 100, max_steps: {auto: 1700}, batch_size: 256, learning_rate: 4.0e-3, bf16: false,
@@ -24,8 +24,8 @@ local_alignment:
    epochs: 4, max_steps: 200, learning_rate: 2.0e-3, max_response_tokens: 64}
 direct:
   {train: [backbone, resampler, global_attention, local_attention], soft_targets: 1, early_stopping: false,
-   epochs: 20, max_steps: 600, batch_size: 64, learning_rate: 1.5e-3, event_dropout: 0.4, position_dropout: 0.1}
-rationales: {examples: {auto: 10000}, epochs: 3, tuning_examples: 512, shortlist: 8, event_dropout: 0.4, position_dropout: 0.1}
+   epochs: 20, max_steps: 450, batch_size: 64, learning_rate: 1.5e-3, event_dropout: 0.4, position_dropout: 0.1}
+rationales: {attributed: encoder, examples: {auto: 10000}, epochs: 3, tuning_examples: 512, shortlist: 8, event_dropout: 0.4, position_dropout: 0.1}
 sft: {epochs: 3, max_steps: {auto: 900}, learning_rate: 2.0e-3, answer_weight: 2, replay_weight: 2, citation_weight: 1}
 grpo:
   {epochs: 0.5, max_steps: 60, batch_size: 16, learning_rate: 1.0e-4, max_completion_tokens: 96,

@@ -25,7 +25,7 @@ class Growth(NamedTuple):
     doubles: bool = False
 
 
-STEPS, WIDTH = Growth(1 / 2, 1 / 4, 0.5, 16), Growth(1 / 4, 1 / 4, 1, 4, doubles=True)
+STEPS, WIDTH = Growth(1 / 3, 1 / 4, 0.5, 16), Growth(1 / 4, 1 / 4, 1, 4, doubles=True)
 GROWTH = {
     "max_steps": STEPS,
     "examples": STEPS,

@@ -25,6 +25,7 @@ from ..teachers.cohort import Cohort, TaskCases, Teacher, deal_folds
 from ..teachers.networks import MIXED_SHARE, NetworkForTeaching, NetworkTargets, NetworkTeacher
 from ..teachers.parent import ParentTeacher
 from ..trainers.loop import fit, make_arguments
+from ..trainers.precision import has_bf16, tune_attention
 from .encoder import ENCODER_FILE
 from .warmup import new_classifier
 
@@ -77,6 +78,8 @@ def train_networks(workspace: Workspace, cohort: Cohort, folder: Path) -> list[T
     loop = settings.model_copy(update=smaller | {"checkpoints": 1})
     steps = math.ceil(min(settings.max_steps / 5, examples / examples_a_step(loop)))
 
+    bf16 = {"summary network": False, "encoder": workspace.recipe.encoder.bf16 and has_bf16()}
+
     def train(kind: str, fold: int, member: int) -> NetworkForTeaching:
         set_seed(seed := workspace.recipe.seed + MEMBER_SEEDS * (1 + fold + cohort.folds * member))
         outputs, inherits = len(targets.priors), workspace.parent_can_teach
@@ -85,14 +88,17 @@ def train_networks(workspace: Workspace, cohort: Cohort, folder: Path) -> list[T
         records = np.flatnonzero(targets.fold_of != fold)
         mixtures = cohort.draw([records], np.zeros(count, int), MIXED_SHARE, np.random.default_rng(seed))
         own = folder / f"{kind.replace(' ', '_')}_{fold + 1}_{member + 1}"
-        arguments = make_arguments(TrainingArguments, loop, own, steps, seed, None)
+        arguments = make_arguments(TrainingArguments, loop, own, steps, seed, None, bf16=bf16[kind])
+        tune_attention(network, bf16[kind])
         trainer = LoopTrainer(model, arguments, lambda rows: targets.collate(mixtures[rows]), range(count))
         fit(trainer, f"Teaching {kind}, fold {fold + 1}")
         return model
 
     share = (1 - settings.lightgbm_share) / max(1, len(kinds))
     return [
-        NetworkTeacher(kind, share, targets, [[train(kind, f, m) for m in range(count)] for f in range(cohort.folds)])
+        NetworkTeacher(
+            kind, share, targets, bf16[kind], [[train(kind, f, m) for m in range(count)] for f in range(cohort.folds)]
+        )
         for kind, count in kinds.items()
     ]
 

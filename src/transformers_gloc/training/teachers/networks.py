@@ -1,6 +1,6 @@
 """Networks as teachers. They learn all tasks at once, on mixtures of two records with their labels mixed alike."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -71,15 +71,20 @@ class NetworkForTeaching(nn.Module):
         return {"loss": functional.binary_cross_entropy_with_logits(logits, labels, weights)}
 
 
+@dataclass
 class NetworkTeacher:
-    """The mean of each fold's `networks`."""
+    """The mean of each fold's `networks`, which run under autocast with `bf16`."""
 
-    def __init__(self, name: str, share: float, targets: NetworkTargets, networks: list[list[NetworkForTeaching]]):
-        self.name, self.share, self.targets, self.networks = name, share, targets, networks
+    name: str
+    share: float
+    targets: NetworkTargets
+    bf16: bool
+    networks: list[list[NetworkForTeaching]]
 
     def scores(self, task: int, fold: int, batch: Batch) -> np.ndarray:
         """The log-odds of a label, or of the event by the horizon."""
-        outputs = [run_network(each.network, self.targets.cohort.bank, batch) for each in self.networks[fold]]
+        with torch.autocast(self.networks[fold][0].priors.device.type, torch.bfloat16, enabled=self.bf16):
+            outputs = [run_network(each.network, self.targets.cohort.bank, batch) for each in self.networks[fold]]
         logits = (np.mean(outputs, axis=0) + self.targets.priors.numpy())[:, self.targets.outputs[task]]
         return np.log(np.expm1(np.logaddexp(0, logits.clip(-20, 10)).sum(1)))
 
