@@ -26,6 +26,8 @@ from transformers_gloc.evaluation.evaluate import predict_held_out
 from transformers_gloc.evaluation.metrics.scores import score_predictions
 from transformers_gloc.inference.adaptation import adapt, find_matches, source_codes
 from transformers_gloc.inference.loading import load_pipeline
+from transformers_gloc.inference.sharing import resumable
+from transformers_gloc.training.trainers.precision import has_bf16
 
 PATIENTS = 8000
 SENTENCES = {"Condition": "Diagnosis of {}", "Drug": "{} given", "Measurement": "Result of {}"}
@@ -96,8 +98,9 @@ def main(run, scratch, patients=PATIENTS):
         except InputError as error:
             print(f"{name}: {error}")
         else:
-            for task in dataset.tasks.keys() & ask.processor.tasks.keys():
-                predict_held_out(ask, dataset, task, {"direct": name}, predictions)
+            with resumable(scratch / "answers", bf16=ask.processor.open_questions and has_bf16()):
+                for task in sorted(dataset.tasks.keys() & ask.processor.tasks.keys()):
+                    predict_held_out(ask, dataset, task, {"direct": name}, predictions)
         if originals:
             judge(run, dataset, originals, review)
     for row in score_predictions(predictions):

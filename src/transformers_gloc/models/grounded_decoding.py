@@ -11,7 +11,6 @@ from transformers import (
     LogitsProcessorList,
     PreTrainedModel,
     TemperatureLogitsWarper,
-    TopKLogitsWarper,
     TopPLogitsWarper,
 )
 
@@ -30,7 +29,7 @@ from .response_format import (
 )
 
 MIN_BULLETS, MAX_BULLETS = 4, 12
-MAX_CHAIN_TOKENS = 1536
+MAX_CHAIN_TOKENS, TOP_K = 1536, 20
 
 
 @dataclass
@@ -92,12 +91,14 @@ def _to_answer(grammar: Grammar, chain: Chain, read: list[int], text: ResponseFo
 
 def _paper_sampler(seeds: Sequence[Hashable]) -> Chooser:
     """Each row has its own generator, so neither its batch nor another thread changes what it draws."""
-    warp = LogitsProcessorList([TemperatureLogitsWarper(0.8), TopKLogitsWarper(20), TopPLogitsWarper(0.95)])
+    warp = LogitsProcessorList([TemperatureLogitsWarper(0.8), TopPLogitsWarper(0.95)])
     generators = [random.Random(repr(seed)) for seed in seeds]
 
     def choose(logits: torch.Tensor, rows: list[int]) -> torch.Tensor:
         uniforms = torch.tensor([generators[row].random() for row in rows], dtype=torch.float64)
-        return sample(warp(None, logits), uniforms)
+        # Top-p sorts its logits, so the top k are taken out first.
+        tokens = logits.topk(min(TOP_K, logits.shape[1])).indices.sort().values
+        return tokens.gather(1, sample(warp(None, logits.gather(1, tokens)), uniforms)[:, None])[:, 0]
 
     return choose
 

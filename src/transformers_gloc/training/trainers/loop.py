@@ -21,7 +21,7 @@ from ...progress import progress
 from ..examples.sampling import split_batch
 from ..loop_trainer import FSDP_CONFIG, LoopTrainer, wants_fsdp
 from ..settings import Loop, ModelLoop, Part
-from .precision import has_bf16, tune_attention
+from .precision import flushing_denormals, has_bf16, tune_attention
 
 HISTORY_FILE, WEIGHTS_FILE = "history.json", "weights.safetensors"
 MAX_STEPS_BETWEEN_CHECKPOINTS = 500
@@ -159,7 +159,8 @@ def _train(trainer: LoopTrainer, folder: Path, description: str) -> None:
     if checkpoint and Path(checkpoint, "optimizer.bin").exists() != trainer.is_fsdp_enabled:
         began = "without" if trainer.is_fsdp_enabled else "with"
         raise InputError(f"The loop in {folder} began {began} FSDP. Launch it that way, or delete that folder.")
-    trainer.train(resume_from_checkpoint=checkpoint)
+    with flushing_denormals():
+        trainer.train(resume_from_checkpoint=checkpoint)
     _finish(trainer, folder, trainer.accelerator.get_state_dict(trainer.model) if trainer.is_fsdp_enabled else None)
 
 

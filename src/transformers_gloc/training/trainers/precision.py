@@ -31,6 +31,16 @@ def tune_attention(model: PreTrainedModel, bf16: bool) -> None:
 
 
 @contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """A large vocabulary's softmax is full of denormal numbers, on which a CPU spends a third of a step."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@contextmanager
 def casting_once(model: torch.nn.Module) -> Iterator[None]:
     """For decoding with no gradient. Autocast keeps its copy of a weight only if that requires one.
 
