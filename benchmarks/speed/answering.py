@@ -23,6 +23,8 @@ from transformers_gloc.training.trainers.precision import has_bf16
 from .inputs import TASK, best_seconds, raw_records, workspaces
 
 RECORDS, MAX_TOKENS, QUESTIONS = 32, 8192, 8
+#: With some `questions`, the language model has templates that can be asked.
+SETTINGS = ["backbone.max_steps=0", "questions.moments=200"]
 CPU_PEER_RECORDS = {"every event": 2, "deduplicated": 8}
 
 
@@ -94,7 +96,7 @@ def against_separate_calls(workspace: Workspace, ask: EhrQuestionAnsweringPipeli
 def compare(scratch: Path, device: str) -> list[dict]:
     rows, dtype = [], torch.bfloat16 if has_bf16() else torch.float32
     for recipe in ("smollm2", "cpu"):
-        for records, workspace in workspaces(scratch, recipe, ["backbone.max_steps=0"], "backbone", recipe).items():
+        for records, workspace in workspaces(scratch, recipe, SETTINGS, "backbone", recipe).items():
             ask = untrained(workspace, device, dtype if recipe == "smollm2" else torch.float32)
             found = against_text(workspace, ask, device) if recipe == "smollm2" else []
             found.append(against_separate_calls(workspace, ask, recipe, device))
