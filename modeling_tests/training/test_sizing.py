@@ -2,6 +2,7 @@ import pytest
 
 from transformers_gloc.errors import InputError
 from transformers_gloc.training.recipe import load_recipe, settings_as_yaml
+from transformers_gloc.training.runner.run import run_recipe
 from transformers_gloc.training.sizing import DataSize, size_recipe
 
 
@@ -27,3 +28,10 @@ def test_a_number_that_the_user_gives_is_kept_and_auto_survives_saving(tmp_path)
 def test_auto_where_it_has_no_meaning_is_refused(setting):
     with pytest.raises(InputError, match="settings are wrong"):
         load_recipe("cpu", [setting])
+
+
+def test_a_run_first_says_its_plan_and_what_cuts_it_short(tiny_hospital, tiny_recipe, tmp_path, capsys):
+    run_recipe(tiny_hospital, tmp_path, load_recipe(tiny_recipe, ["vocabulary.max_positions=8"]), "encoder")
+    plan, stages = capsys.readouterr().err.split("\nvocabulary\n")
+    assert "encoder: about 3 steps of 4, cut by max_steps" in plan and "Expected time" in plan and "grpo" not in plan
+    assert "fill all 8 positions" in stages

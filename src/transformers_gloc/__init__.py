@@ -6,7 +6,7 @@ Every name is imported on first use, so importing the package does not load torc
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 _EXPORTS = {
     "api": ["Run", "train"],
     "data": ["PreparedDataset", "prepare"],

@@ -1,15 +1,20 @@
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from safetensors.torch import load_file
+from scipy.special import expit
 
 from transformers_gloc.errors import InputError
+from transformers_gloc.inference.batching import answer_cases
+from transformers_gloc.inference.calibration import KEYS, calibrate_out_of_fold, calibrate_task
+from transformers_gloc.inference.loading import load_pipeline
 from transformers_gloc.models.ehr_positions import pad_positions
 from transformers_gloc.models.modeling_ehr_encoder import mean_state
 from transformers_gloc.training.recipe import load_recipe
 from transformers_gloc.training.runner.run import run_recipe
-from transformers_gloc.training.stages.teaching import OUT_OF_FOLD_FILE, gather_cohort
+from transformers_gloc.training.stages.teaching import OUT_OF_FOLD_FILE, gather_cohort, read_out_of_fold
 from transformers_gloc.training.stages.warmup import CLASSIFIER_FILE, load_classifier
 
 
@@ -54,3 +59,29 @@ def test_the_bank_gives_the_positions_that_the_pipeline_reads(tiny_run):
     for name, tensor in direct.items():
         mask = direct["ehr_attention_mask"]
         torch.testing.assert_close(banked[name][mask], tensor[mask], rtol=0, atol=1e-3 * (name == "ehr_ages"))
+
+
+def test_the_results_say_who_taught(tiny_run):
+    metrics = pd.read_json(tiny_run.out / "metrics.json").query("metric == 'teaching_weight' and task == 'mortality'")
+    weights = metrics.set_index("system").value
+    assert len(weights) == 5 and weights["teacher: blend"] == pytest.approx(weights.drop("teacher: blend").sum())
+    assert "<th>LightGBM with random splits</th>" in (tiny_run.out / "report.html").read_text()
+
+
+def test_a_cohort_with_a_small_tuning_split_is_calibrated_out_of_fold(tiny_run):
+    """The teachers' log-odds are twice as bold as the truth, and the model's own are the student's less 3."""
+    ask, cases = load_pipeline(tiny_run.out), read_out_of_fold(tiny_run, "mortality").query("is_standard")
+    points = pa.Table.from_pandas(cases[KEYS])
+    own = {
+        (p.subject_id, p.prediction_time): raw["direct"]
+        for p, _, raw in answer_cases(ask, tiny_run.dataset, "mortality", points, ("direct",), "")
+    }
+    cases = pd.concat(
+        [cases.assign(student=[own[key] + 3 for key in zip(cases.subject_id, cases.prediction_time, strict=True)])] * 60
+    )
+    truth, chance = np.random.default_rng(0).normal(-1, 1, len(cases)), np.random.default_rng(1).random(len(cases))
+    spec = calibrate_out_of_fold(
+        ask, tiny_run.dataset, "mortality", cases.assign(teachers=2 * truth, label=chance < expit(truth))
+    )
+    assert spec.is_calibrated and not calibrate_task(ask, tiny_run.dataset, "mortality").is_calibrated
+    assert spec.platt["direct"] == pytest.approx([0.5, 1.5], abs=0.2)

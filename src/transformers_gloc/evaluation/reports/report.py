@@ -25,6 +25,8 @@ _FACTS = (
     "training_cases",
     "trained_on_sample_from",
     "resamples",
+    "out_of_fold_auroc",
+    "teaching_weight",
 )
 _SUPPORT = ("unsupported_share", "distinct_findings", "own_minus_other_support")
 
