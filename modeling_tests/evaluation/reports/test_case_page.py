@@ -144,6 +144,12 @@ def test_years_without_events_do_not_squeeze_the_stay():
     assert len(timeline.gaps) == 1 and first_x < LEFT + 40 and last_x == RIGHT and last_y < first_y
 
 
+def test_a_record_of_one_moment_has_no_timeline():
+    record = pa.Table.from_pylist([{"time": CUT.replace(year=1950), "code": "MEDS_BIRTH"}, {"time": CUT, "code": "NA"}])
+    events = view_case(CUT, {}, record, {}).events
+    assert lay_out(events, CUT) is None and lay_out(events, CUT + timedelta(hours=1)).lanes
+
+
 def test_a_folder_as_the_path_is_refused(tmp_path):
     with pytest.raises(InputError, match="Cannot write"):
         write_case_page(tmp_path, **make_case())

@@ -6,6 +6,7 @@ from datetime import datetime
 
 import numpy as np
 
+from ...data.spelling import BIRTH
 from .case_view import Event
 
 WIDTH, LEFT, RIGHT = 1030, 275, 990
@@ -34,7 +35,9 @@ class Timeline:
 
 
 def lay_out(events: list[Event], prediction_time: datetime) -> Timeline | None:
-    """None if no event has a time."""
+    """None where there is no course to draw: for a row of a table, whose events are all at the prediction time."""
+    if all(event.time in (None, prediction_time) or event.code == BIRTH for event in events):
+        return None
     times = sorted({event.time for event in events if event.time is not None} | {prediction_time})
     hours = np.diff([(time - times[0]).total_seconds() / 3600 for time in times])
     is_gap = hours > LONG_GAP_HOURS
@@ -57,7 +60,7 @@ def lay_out(events: list[Event], prediction_time: datetime) -> Timeline | None:
         if ticks[0][0] - x >= TICK_SPACING:
             ticks.insert(0, (x, time))
     gaps = [(xs[at] + 5, xs[at + 1] - xs[at] - 10) for at in np.flatnonzero(is_gap) if xs[at + 1] - xs[at] > 10]
-    return Timeline(lanes, gaps, not is_gap.any(), ticks, top) if lanes else None
+    return Timeline(lanes, gaps, not is_gap.any(), ticks, top)
 
 
 def _groups(events: list[Event]) -> list[tuple[str, list[Event], bool]]:
