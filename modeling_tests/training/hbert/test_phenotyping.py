@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -14,6 +15,7 @@ from transformers_gloc.cli import app
 from transformers_gloc.errors import InputError
 from transformers_gloc.training.hbert import loops
 from transformers_gloc.training.hbert.patients import nearest_outsiders
+from transformers_gloc.training.hbert.phenotypes import find_phenotypes
 from transformers_gloc.training.hbert.plan import run_phenotyping
 from transformers_gloc.training.hbert.settings import load_settings
 from transformers_gloc.training.hbert.study import Study
@@ -85,6 +87,14 @@ def test_visits_are_stays_or_days_and_a_cohort_takes_in_both_icd_versions(run):
         is_member = patient > 0 and patient % 3 == 0
         assert phenotypes.members[index, 0] == is_member
         assert phenotypes.coded[rows].toarray()[:, 0].tolist() == [is_member, False]
+
+
+def test_subjects_who_are_one_person_share_their_classes(run):
+    study = Study(run, load_settings(None, SMALL, [COHORT]))
+    paired = replace(study.visits, people=np.arange(240) // 2)
+    alone = study.phenotypes.members[:, [0]].toarray().reshape(-1, 2)
+    together = find_phenotypes(paired, study.hierarchy, study.settings.classes).members[:, [0]].toarray()
+    assert together.sum() > alone.sum() and together.ravel().tolist() == alone.any(axis=1).repeat(2).tolist()
 
 
 def test_every_system_learns_what_the_look_up_cannot_see(run):

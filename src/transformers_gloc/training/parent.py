@@ -160,9 +160,9 @@ class Parent:
     @torch.no_grad()
     def start_forecaster(self, network: ForecastNetwork, number: int, targets: ForecastTargets) -> None:
         """Give member `number` of a new forecaster the weights of one of the parent's, for all that both forecast."""
-        if not (old := self.processor.forecasts):
+        if not ((old := self.processor.forecasts) and (forecaster := self.model.model.forecaster)):
             return
-        members, own = self.model.model.forecaster.members, network.state_dict()
+        members, own = forecaster.members, network.state_dict()
         place = {(t.kind, t.code or t.name, t.unit.lower()): index for index, t in enumerate(old.targets)}
         keys = [(t.kind, t.code or t.name, t.unit.lower()) for t in targets.targets]
         pairs = torch.tensor([(new, place[key]) for new, key in enumerate(keys) if key in place]).long().view(-1, 2)
@@ -183,10 +183,10 @@ class Parent:
 
     def keep_forecaster(self, model: GlocEhrForCausalLM, processor: GlocEhrProcessor) -> None:
         """For a run that has trained none: put the parent's forecaster into a finished model, as not calibrated."""
-        if old := self.processor.forecasts:
+        if (old := self.processor.forecasts) and (forecaster := self.model.model.forecaster):
             processor.forecasts = replace(old, targets=[replace(each, is_calibrated=False) for each in old.targets])
             model.config.update({key: value for key, value in self.config.to_dict().items() if "forecast_" in key})
-            model.model.forecaster = self.model.model.forecaster.to(model.device)
+            model.model.forecaster = forecaster.to(model.device)
 
 
 def _is_read(vocabulary: EhrVocabulary, concept: Concept) -> bool:

@@ -43,7 +43,8 @@ def find_phenotypes(visits: Visits, hierarchy: Hierarchy, settings: Classes) -> 
     for number, found in enumerate(classes):
         of_code[number, [column[name] for name in found]] = 1
     coded = (visits.has_code @ of_code.tocsr()) > 0
-    members = (visits.of_patients @ coded) > 0
+    # Where one person is several subjects, as eICU's unit stays are, each has the classes of them all.
+    members = (visits.of_people.T @ (visits.of_people @ visits.of_patients @ coded)).tocsr() > 0
     is_training = visits.splits == "train"
     counts = members[is_training].sum(axis=0)
     for name, codes in settings.cohorts.items():

@@ -66,6 +66,12 @@ class Visits:
         rows = np.arange(len(self.patient))
         return sparse.csr_array((np.ones(len(rows), np.float32), (self.patient, rows)))
 
+    @cached_property
+    def of_people(self) -> sparse.csr_array:
+        """`(people, subjects)`: 1 where the subject is that person."""
+        rows = np.arange(len(self.people))
+        return sparse.csr_array((np.ones(len(rows), np.float32), (self.people, rows)))
+
     def training_people(self, has: sparse.csr_array) -> np.ndarray:
         """For each column of `has (subjects, columns)`, how many distinct people of the training split have it."""
         return self.of_training_people(has).sum(axis=0)
@@ -73,9 +79,7 @@ class Visits:
     def of_training_people(self, has: sparse.csr_array) -> sparse.csr_array:
         """`has (subjects, columns)` as `(people, columns)`: 1 where a person of the training split has the column."""
         rows = np.flatnonzero(self.splits == "train")
-        shape = self.people.max() + 1, len(self.people)
-        of_people = sparse.csr_array((np.ones(len(rows), np.float32), (self.people[rows], rows)), shape)
-        return ((of_people @ has) > 0).astype(np.int64)
+        return ((self.of_people[:, rows] @ has[rows]) > 0).astype(np.int64)
 
     def training_codes(self, min_patients: int) -> list[str]:
         patients = self.training_people(self.of_patients @ self.has_code)

@@ -20,7 +20,7 @@ def build_descriptions(workspace: Workspace, folder: Path) -> None:
     states = embed_texts(backbone, workspace.processor.tokenizer, workspace.vocabulary.typed_descriptions())
     if workspace.parent:
         encoder = workspace.parent.model.model.ehr_encoder
-        centre, whitening = encoder.description_centre.cpu(), encoder.whitening.cpu()
+        centre, whitening = (encoder.get_buffer(name).cpu() for name in ("description_centre", "whitening"))
     else:
         centre, whitening = fit_whitening(states, size, workspace.recipe.descriptions.shrinkage)
     table = whiten(states, centre, whitening)

@@ -93,8 +93,8 @@ def fit_forecaster(
 
 
 def _model_settings(workspace: Workspace, targets: ForecastTargets, members: int) -> dict:
-    is_inherited = workspace.parent and workspace.parent.processor.forecasts
-    width = workspace.parent.config.forecast_hidden_size if is_inherited else workspace.recipe.forecasting.hidden_size
+    width, parent = workspace.recipe.forecasting.hidden_size, workspace.parent
+    width = parent.config.forecast_hidden_size if parent and parent.processor.forecasts else width
     return {"forecast_shape": targets.shape, "forecast_members": members, "forecast_hidden_size": width}
 
 
