@@ -21,7 +21,7 @@ import psutil
 
 from transformers_gloc import Run
 
-CASES = 200
+CASES = 100
 COLUMNS = ["time", "code", "numeric_value", "text_value", "unit", "range_low", "range_high", "end"]
 
 

@@ -4,6 +4,7 @@ The model has the networks of recipe `cpu`, trained for a few steps on the small
 a new process, with its imports.
 """
 
+import shutil
 import subprocess
 import sys
 from functools import partial
@@ -34,7 +35,7 @@ BRIEF = [
 
 def time_command(scratch: Path, what: str, *arguments: object) -> dict:
     run = measure([*GLOC, *what.split(), *arguments], scratch / "command")
-    unit = f"s of CPU, {run.seconds:.1f} s in all, {run.peak_gb:.1f} GB"
+    unit = f"s of CPU, {run.seconds:.1f} s in all"
     return {"what": f"gloc {what}", "ours": run.cpu_seconds, "unit": unit}
 
 
@@ -98,7 +99,7 @@ def compare(scratch: Path, device: str) -> list[dict]:
         found = [
             command("--help"),
             command("threshold", run, "--task", TASK, "--to", "0.1"),
-            command("summarize", run),
+            command("summarize", run, shutil.copytree(run, Path(out) / "twin")),
             command("publish --card", Path(out) / "card.md", run),
         ]
     rows = [{"records": "the model's own", **row} for row in found + time_pipeline(run, device)]

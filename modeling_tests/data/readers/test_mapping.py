@@ -1,5 +1,7 @@
 """Any set of tables, by a mapping file, and the draft that `gloc map` makes of one."""
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from modeling_tests.data.sources import (
@@ -129,6 +131,16 @@ def test_a_draft_reads_the_warehouse_and_leaves_out_outcomes(warehouse):
     assert dataset.audit["columns"]["encounters"]["disposition"] == "ignored"
     with pytest.raises(InputError, match="exists"):
         draft_mapping(warehouse, file)
+
+
+def test_a_column_of_lists_in_parquet_is_drafted_and_read(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    rows = [{"id": n, "icd_codes": ["I50.9", "E11.9"][: n % 3], "extra": {"a": n}} for n in range(9)]
+    pq.write_table(pa.Table.from_pylist(rows), source / "people.parquet")
+    draft_mapping(source, tmp_path / "draft.yaml")
+    (file := tmp_path / "m.yaml").write_text("id: id\ntables:\n  people: {code: icd_codes, system: ICD10CM}")
+    codes = [row["code"] for row in events(prepared(tmp_path, source, mapping=file))]
+    assert sorted(codes) == ["ICD10CM/E11.9"] * 3 + ["ICD10CM/I50.9"] * 6
 
 
 def test_tables_with_no_times_and_the_users_own_splits(tmp_path):

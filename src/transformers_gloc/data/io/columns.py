@@ -60,6 +60,8 @@ def as_text(kind: Kind, name: str, cells: pa.Array) -> dict[str, pa.Array]:
     """The cells without padding, and null where they say that a value is missing."""
     if pa.types.is_floating(cells.type) and kind is Kind.ID:
         cells = _exact_ids(cells)
+    elif pa.types.is_nested(cells.type) and kind in (Kind.TEXT, Kind.CODE):
+        cells = pa.array(map(_flattened, cells.to_pylist()), pa.string())
     coded = cells.cast(pa.string()).dictionary_encode()  # Columns repeat themselves, so each value is cleaned once.
     values = coded.dictionary
     if pc.string_is_ascii(values).false_count:
@@ -72,6 +74,11 @@ def as_text(kind: Kind, name: str, cells: pa.Array) -> dict[str, pa.Array]:
         cleaned = pc.if_else(missing, None, values).dictionary_encode()
         coded = pa.DictionaryArray.from_arrays(cleaned.indices.take(coded.indices), cleaned.dictionary)
     return {name: coded}
+
+
+def _flattened(cell: object) -> str | None:
+    """A list or a struct of a Parquet file, as a CSV file would hold it."""
+    return None if cell is None else "|".join(map(str, cell)) if isinstance(cell, list) else str(cell)
 
 
 def _exact_ids(cells: pa.Array) -> pa.Array:
