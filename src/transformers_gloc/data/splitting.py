@@ -36,7 +36,7 @@ def fold_splits(dataset: PreparedDataset, folds: int, seed: int) -> list[pa.Tabl
         labels, outcome = dataset.labels(task), np.zeros(len(ids), np.int8)  # No case, only No, or a Yes.
         np.maximum.at(outcome, patient_numbers(dataset, labels["subject_id"]), 1 + labels["boolean_value"].to_numpy())
         outcomes.append(outcome)
-    draws = [hashlib.sha256(f"{seed}:{patient}".encode()).hexdigest() for patient in ids.tolist()]
+    draws = np.array([hashlib.sha256(f"{seed}:{patient}".encode()).hexdigest() for patient in ids.tolist()])
     order = np.lexsort([draws, *sorted(outcomes, key=lambda outcome: -(outcome == 2).sum())])
     patient, tables = patient_numbers(dataset, subjects), []
     for fold in range(folds):
