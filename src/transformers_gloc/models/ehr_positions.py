@@ -14,7 +14,7 @@ CHANGE = STATISTICS.index("change")
 #: A change is a trend in the outer tenths of the concept's changes.
 TREND_RANK = 0.8
 #: In hours, for the recent means and counts.
-HALF_LIVES, MAX_HALVINGS = np.float32([[3], [12]]), 60
+HALF_LIVES, MAX_HALVINGS = np.array([[3], [12]], np.float32), 60
 #: Their quantiles fit in the processor's cache.
 RANKED_AT_ONCE = 128
 #: Ends a finding from before the latest stay, so that no one reads it as the patient's present state.

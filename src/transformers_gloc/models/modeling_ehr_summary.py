@@ -43,9 +43,11 @@ class EhrSummary(nn.Module):
         init.zeros_(self.rare_scale)
         init.normal_(self.own_bias, std=0.3)
         init.normal_(self.rare.weight, std=0.01)
-        gains = {self.own: 0.3, self.shared: 0.6, self.common.weight: 0.6, self.rare_input.weight: 1}
-        for weight, gain in (gains | {self.mlp[0].weight: 1, self.mlp[3].weight: 0.3}).items():
-            init.normal_(weight, std=gain / weight.shape[0 if weight is self.shared else 1] ** 0.5)
+        init.normal_(self.own, std=0.3 / len(self.shared) ** 0.5)
+        init.normal_(self.shared, std=0.6 / len(self.shared) ** 0.5)
+        layers = (module for module in self.modules() if isinstance(module, nn.Linear))
+        for layer, gain in zip(layers, (0.6, 1, 1, 0.3), strict=True):
+            init.normal_(layer.weight, std=gain / layer.in_features**0.5)
 
     def add_concepts(self, count: int) -> None:
         """Further concepts, which are known by their descriptions alone."""

@@ -32,7 +32,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     #: The settings that were given as `{auto: N}`. They hold N until `sizing.size_recipe` fits them to the data.
-    auto: tuple[str, ...] = Field((), exclude=True)
+    auto: tuple[str, ...] = Field(default=(), exclude=True)
 
     @model_validator(mode="before")
     @classmethod

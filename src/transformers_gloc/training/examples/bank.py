@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +10,8 @@ from ...models.ehr_positions import Positions
 from ...models.forecast_inputs import ranges
 
 
-class Batch(NamedTuple):
+@dataclass
+class Batch:
     """`count` records: the bank's `positions`, and in `rows`, sorted, the record that each belongs to."""
 
     positions: np.ndarray

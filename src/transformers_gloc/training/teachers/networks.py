@@ -26,7 +26,9 @@ class NetworkTargets:
     """
 
     def __init__(self, cohort: Cohort):
-        self.cohort, self.outputs, targets, weights = cohort, [], [], []
+        targets: list[np.ndarray] = []
+        weights: list[np.ndarray] = []
+        self.cohort, self.outputs = cohort, []
         self.fold_of = np.zeros(cohort.size, np.int64)
         for task in cohort.tasks:
             start = sum(each.shape[1] for each in targets)
