@@ -80,8 +80,10 @@ def match_descriptions(
         of_kind = [code for code in by_frequency if vocabulary.concepts[bare[code] - FIRST_CONCEPT_ID].type == kind]
         if wanted := [code for code in of_kind if code in missing][:MAX_CODES]:
             known = {code: bare[code] for code in (*wanted, *of_kind[:RIVALS])}
-            is_common = sources[0].patients >= MIN_PATIENTS  # A rare code is matched by its words or not at all.
-            matches += _match(vocabulary, sources, known, len(wanted), embed if is_common else None)
+            # A rare code is matched by its words or not at all, so it is not worth embedding.
+            for is_common, embedder in ((True, embed), (False, None)):
+                if own := [source for source in sources if (source.patients >= MIN_PATIENTS) == is_common]:
+                    matches += _match(vocabulary, own, known, len(wanted), embedder)
     return matches
 
 
