@@ -96,7 +96,7 @@ class Snapshot:
     @property
     def _has_faults(self) -> bool:
         """False if every row so far was read whole, which spares looking at them."""
-        return self.timeline.first_fault <= self.time.view(np.int64)
+        return bool(self.timeline.first_fault <= self.time.view(np.int64))
 
     @property
     def num_unknown(self) -> int:
