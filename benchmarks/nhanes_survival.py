@@ -16,12 +16,11 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from sklearn.model_selection import KFold
 
 from benchmarks.forecasts import calibration_error
+from benchmarks.suite.sources import LAST_SURVEY
 from transformers_gloc.data import PreparedDataset
 from transformers_gloc.evaluation.durations import forecast_outcome
 from transformers_gloc.inference.loading import load_pipeline
 from transformers_gloc.training.baselines.boosting import MAX_ROUNDS, PARAMETERS, PATIENCE
-
-LAST_SURVEY = {5: 2013, 10: 2007}
 
 
 def boost(features: pd.DataFrame, labels: pd.Series, tested: pd.DataFrame) -> np.ndarray:

@@ -87,7 +87,8 @@ class Suite:
             predictions = read_predictions(run.out / "predictions")
         if name == "sepsis_fine_tuned":  # LightGBM is given the stays of hospital A as well.
             predictions |= read_predictions(self.run("sepsis_a_and_few", "baselines") / "stages" / "baselines")
-        return list(result_rows(run, {system: own for system, own in predictions.items() if system != "reasoning"}))
+        predictions.pop("reasoning", None)
+        return list(result_rows(run, predictions, sources.followed_in_full(self.data) if name == "nhanes" else {}))
 
 
 def main() -> None:

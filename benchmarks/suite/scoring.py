@@ -63,10 +63,14 @@ def _calibrated(run: Workspace, task: str) -> tuple[pd.DataFrame, float, float]:
     return cases, *fit_platt(cases.teachers, cases.label, cases.weight)
 
 
-def result_rows(run: Workspace, predictions: Predictions) -> Iterator[dict]:
-    """Each task's scores and their paired differences. Sepsis is scored in each hospital, with its utility."""
+def result_rows(run: Workspace, predictions: Predictions, cohorts: dict[str, list[int]]) -> Iterator[dict]:
+    """Each task's scores and their paired differences. Sepsis is scored in each hospital, with its utility.
+
+    A task among `cohorts` is scored on those patients alone.
+    """
     for task in predictions[OURS]:
-        for suffix, members in (HOSPITALS if task == "sepsis" else {"": pc.scalar(True)}).items():
+        cohort = pc.field("subject_id").isin(cohorts[task]) if task in cohorts else pc.scalar(True)
+        for suffix, members in (HOSPITALS if task == "sepsis" else {"": cohort}).items():
             tables = {system: own[task].filter(members) for system, own in predictions.items() if task in own}
             if not len(tables[OURS]):
                 continue

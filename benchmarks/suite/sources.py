@@ -49,6 +49,12 @@ def nhanes(data: Path, folder: Path) -> Source:
     return data / "nhanes", {"mapping": mapping, "splits": _splits(ids, folder / "nhanes.csv")}
 
 
+def followed_in_full(data: Path) -> dict[str, list[int]]:
+    """For each task of NHANES, the people of the surveys that were followed for its whole horizon."""
+    surveys = pd.read_csv(data / "nhanes" / "participants.csv.gz", index_col="participant_id").survey
+    return {f"died_{years}y": surveys.index[surveys <= last].tolist() for years, last in LAST_SURVEY.items()}
+
+
 def sepsis(data: Path, folder: Path, name: str, trains: Callable[[int, bool], bool], tests_a: bool = True) -> Source:
     """An archive of the tested stays, and of those for which `trains(id, is one of the few of hospital B)`."""
     archive, splits = folder / name / "training_setA.tar.gz", folder / f"{name}.csv"

@@ -68,3 +68,14 @@ def test_censored_cases_teach_a_time_to_event(bank):
     targets = NetworkTargets(cohort)
     np.testing.assert_allclose(targets.weights[~observed] @ np.diff(INTERVALS), 0.9, rtol=1e-5)
     assert ((targets.targets * targets.weights).sum(1) == observed).all()
+
+
+def test_recent_patients_who_have_a_label_only_if_they_died_are_not_taken_to_be_at_risk(bank):
+    """Sodium shows who is recent, and has nothing to do with the risk."""
+    times, followed = np.random.default_rng(1).exponential(20, COUNT), np.where(SODIUM > 5, 4, 30)
+    labels = [
+        True if time < min(10, end) else False if end > 10 else None for time, end in zip(times, followed, strict=True)
+    ]
+    for teacher in grow_trees(cohort_of(bank, labels, np.minimum(times, followed), times < followed), 1, seed=0):
+        scores = teacher.scores(0, 0, bank.take(np.arange(COUNT)))
+        assert abs(scores[SODIUM > 5].mean() - scores[SODIUM <= 5].mean()) < 0.3

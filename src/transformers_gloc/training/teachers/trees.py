@@ -69,7 +69,8 @@ class TreeTeacher:
 def grow_trees(cohort: Cohort, share: float, seed: int) -> list[TreeTeacher]:
     """Ordinary trees, and trees that split at random thresholds, which add up to a smoother function.
 
-    The latter learn a time to event from all its follow-up, as a constant hazard, and so from censored cases too.
+    They learn a time to event as a constant hazard, the latter from longer follow-up. Its labels would mislead them:
+    among recent patients only those who had the event have one, and the record may show who is recent.
     """
     features = TreeFeatures(cohort.bank, np.arange(cohort.size))
     plain, extra = (TreeTeacher(name, share / 2, features) for name in ("LightGBM", "LightGBM with random splits"))
@@ -80,15 +81,16 @@ def grow_trees(cohort: Cohort, share: float, seed: int) -> list[TreeTeacher]:
         parameters = sized_parameters(TEACHING, len(records), task.patients) | {"seed": seed}
         data = lightgbm.Dataset(rows, np.tile(np.nan_to_num(task.labels), cohort.copies), params=parameters).construct()
         del rows
-        is_used = ~np.isnan(task.labels)
-        plain.boosters.append(_grow(plain.name, parameters, data, cohort, task, is_used))
-        if task.horizon_hours:
-            times, is_observed = task.follow_up
-            exposure = times.clip(0.02, LONGEST_FOLLOW_UP)
-            data.set_label(np.tile((is_observed & (times <= LONGEST_FOLLOW_UP)) / exposure, cohort.copies))
-            data.set_weight(np.tile(exposure, cohort.copies))
-            parameters, is_used = parameters | {"objective": "poisson", "learning_rate": 0.1}, np.ones_like(is_used)
-        extra.boosters.append(_grow(extra.name, parameters | {"extra_trees": True}, data, cohort, task, is_used))
+        is_used = ~np.isnan(task.labels) | bool(task.horizon_hours)
+        for teacher, longest in ((plain, 1), (extra, LONGEST_FOLLOW_UP)):
+            own = parameters | {"extra_trees": teacher is extra}
+            if task.horizon_hours:
+                times, is_observed = task.follow_up
+                exposure = times.clip(0.02, longest)
+                data.set_label(np.tile((is_observed & (times <= longest)) / exposure, cohort.copies))
+                data.set_weight(np.tile(exposure, cohort.copies))
+                own |= {"objective": "poisson", "learning_rate": 0.1}
+            teacher.boosters.append(_grow(teacher.name, own, data, cohort, task, is_used))
     return [plain, extra]
 
 
