@@ -66,7 +66,7 @@ def time_commands(patients: int, run: Path, out: Path) -> list[dict]:
         command("predict --every 1d", run, data, *forecast, *answers),
         command("embed", *asking, "--out", out / "vectors.parquet"),
         command("evaluate --direct-only", run, data, "--out", out / "results"),
-        command("calibrate", run, data, "--out", out / "calibrated"),
+        *([command("calibrate", run, data, "--out", out / "calibrated")] if patients == LARGE else []),
         time_to_serve(run, data),
     ]
 
