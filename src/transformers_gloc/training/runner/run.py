@@ -32,17 +32,17 @@ def run_recipe(source: Any, out: Path, recipe: Recipe, until: str = "evaluation"
     recipe = recipe.model_copy(update={"data": without_scores(recipe.data, recipe.comparators, source)})
     workspace = Workspace(recipe := fit_to_parent(recipe, out), out)
 
+    if recipe.folds:
+        cross_validate(source, workspace, LAYOUT, until, run_recipe)
+        return workspace
+    runner = Runner(workspace, out, recipe, with_comparators(with_parent(plan(recipe), recipe), recipe, source), LAYOUT)
+
     def check_data() -> None:
         keep_parents_patients_in_training(workspace)
         refuse_leakage(workspace.dataset)
-        stages = list(plan(recipe))
-        coming = [name for name in stages[: [*stages, until].index(until) + 1] if not workspace.folder(name).exists()]
+        coming = [name for name in runner.needed_for(until) if not workspace.folder(name).exists()]
         print_plan(workspace, coming)
         check_resources(workspace.recipe, workspace.dataset, out, coming)
 
-    if recipe.folds:
-        cross_validate(source, workspace, LAYOUT, until, run_recipe)
-    else:
-        stages = with_comparators(with_parent(plan(recipe), recipe), recipe, source)
-        Runner(workspace, out, recipe, stages, LAYOUT).run(source, until, check_data)
+    runner.run(source, until, check_data)
     return workspace

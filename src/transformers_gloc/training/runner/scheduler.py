@@ -89,7 +89,7 @@ class Runner:
         """
         if until not in self.stages:
             raise InputError(f"There is no stage {until!r}. The stages are {', '.join(self.stages)}.")
-        needed = [name for name in self.stages if name in {until, *self._ancestors(until)}]
+        needed = self.needed_for(until)
         with isolated():
             check_batches(self.settings, processes().num_processes)
             fingerprint, self.settings = on_main(self._read_source)(source)
@@ -104,6 +104,10 @@ class Runner:
                     if self.stages[name].publishes and not on_main(self._has_published)():
                         on_main(self._publish)([name])
                 on_main(self._publish)(needed)
+
+    def needed_for(self, until: str) -> list[str]:
+        """That stage and all that it needs, in their order."""
+        return [name for name in self.stages if name in {until, *self._ancestors(until)}]
 
     def _folder(self, name: str) -> Path:
         return self.out / "stages" / name
