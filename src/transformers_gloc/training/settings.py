@@ -261,7 +261,7 @@ class Rationales(Augmentation):
     bullets: PositiveInt = 5
     #: Findings that the attribution teacher picks by gradient, and then removes one by one.
     shortlist: PositiveInt = 12
-    #: Whose answer that teacher, and GRPO's reward, attribute. The direct stage copies the encoder's, which is quicker.
+    #: Whose answer that teacher, and GRPO's reward, attribute. The encoder's is quicker, if it has seen labels.
     attributed: Literal["language_model", "encoder"] = "language_model"
     model: str | None = None
     url: str | None = None

@@ -83,9 +83,8 @@ def attribute_cases(
     tune_attention(model, bf16)
     order = sorted(range(len(drawn)), key=lambda index: workspace.length(drawn[index][0]))
     # The questions that label themselves have no head in the encoder.
-    tasks = list(workspace.dataset.tasks) if recipe.rationales.attributed == "encoder" else []
-    if tasks and not (recipe.warmup.runs or recipe.distillation.runs):
-        raise InputError("With rationales.attributed=encoder, stage `warmup` must teach the encoder the tasks.")
+    has_heads = recipe.warmup.runs or recipe.distillation.runs
+    tasks = list(workspace.dataset.tasks) if recipe.rationales.attributed == "encoder" and has_heads else []
     classifier = load_classifier(workspace).to(model.device) if tasks else None
 
     def read(case: Case, seed: int) -> tuple[Events, Positions]:
