@@ -67,7 +67,7 @@ def main(folder, recipe, source):
     on_main(shutil.copytree)(whole.out / "predictions", folder / "predictions")
     on_main((whole.out / "metrics.json").rename)(folder / "metrics.json")
     on_main((whole.folder("sft") / "model.safetensors").rename)(folder / "unkilled.safetensors")
-    run_killed_once(whole.out, whole.recipe, "sft", 1)
+    run_killed_once(whole.out, whole.given, "sft", 1)
 
     brief = [f"{loop}={{max_steps: 2, batch_size: 4, checkpoints: 1}}" for loop in ("pretraining", "finetuning")]
     run_phenotyping(source, folder / "phenotypes", load_settings(None, ["model.hidden_size=16", *brief]))
