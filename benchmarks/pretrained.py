@@ -29,7 +29,8 @@ FIGURES = ("unsupported_share", "distinct_findings", "own_minus_other_support")
 
 
 def show(name, value, low, high):
-    print(f"{name}: {value:.3f} ({low:.3f} to {high:.3f})", flush=True)
+    figures = ("undefined" if figure is None else f"{figure:.3f}" for figure in (value, low, high))
+    print("{}: {} ({} to {})".format(name, *figures), flush=True)
 
 
 def precision(ask):
