@@ -42,7 +42,7 @@ def test_a_run_holds_what_the_pipeline_answers(tiny_run):
         answers = ask(cases, task="long_stay", explain=explain, batch_size=7)
         expected = [row["predicted_boolean_probability"] for row in rows]
         assert [answer["probability"] for answer in answers] == pytest.approx(expected, abs=1e-4)
-        assert not any(answer["calibrated"] for answer in answers)  # It had too few tuning cases.
+        assert not ask.processor.tasks["mortality"].is_calibrated  # It had too few deaths.
     metrics = json.loads((tiny_run.out / "metrics.json").read_text())
     values = {(row["system"], row["task"], row["metric"]): row["value"] for row in metrics}
     assert all(list(row) == ["system", "task", "metric", "value", "low", "high"] for row in metrics)

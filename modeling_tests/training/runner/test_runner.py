@@ -101,7 +101,10 @@ def test_label_leakage_stops_a_run_before_any_training(tmp_path):
 
 def test_every_setting_belongs_to_a_stage_and_every_stage_has_a_script():
     stages = plan(Recipe())
-    assert {section for stage in stages.values() for section in stage.sections} | {"data"} == set(Recipe.model_fields)
+    of_the_runner = {"auto", "comparators", "data", "folds", "parent"}
+    assert {section for stage in stages.values() for section in stage.sections} | of_the_runner == set(
+        Recipe.model_fields
+    )
     assert set(stages) <= {script.stem for script in SCRIPTS.glob("*.py")}
 
 
