@@ -65,7 +65,7 @@ def decode(
                     last_states[row] = states[index]
                     del allowed[row]
         if not allowed:
-            return last_states
+            break
         if step == 0 or len(allowed) <= (1 - DROPPED_SHARE) * len(rows):
             going = [index for index, row in enumerate(rows) if row in allowed]
             sources = torch.tensor([prompt_of[row] for row in going] if step == 0 else going, device=mask.device)
@@ -75,6 +75,7 @@ def decode(
         mask = torch.nn.functional.pad(mask, (0, 1))
         inputs = tokens[:, None], {"full_attention": mask}, lengths + step
         states = model.base_model(*inputs, cache=read.cache, use_cache=True, ehr_memory=memory).last_hidden_state[:, 0]
+    return last_states
 
 
 def _memory_of(records: list[int], memory: EhrMemory) -> EhrMemory:

@@ -141,7 +141,8 @@ def _config(recipe: Recipe, concepts: int, tokens: int) -> GlocEhrConfig:
 def _projections(model: GlocEhrForCausalLM) -> list[torch.Size]:
     """The shapes of the matrices in one block of the backbone."""
     block = model.model.layers[0]
-    return [weight.shape for part in (block.self_attn, block.mlp) for weight in part.parameters() if weight.ndim == 2]
+    parts = map(block.get_submodule, ("self_attn", "mlp"))
+    return [weight.shape for part in parts for weight in part.parameters() if weight.ndim == 2]
 
 
 def _trained(model: GlocEhrForCausalLM, parts: Counter[str], loop: ModelLoop) -> int:

@@ -55,4 +55,4 @@ def _whiten_words(model: GlocEhrForCausalLM) -> None:
     stretches = (variances.clamp(min=0) / variances.mean() + 1).rsqrt()
     selector.word_centre.copy_(sums.mean(0))
     selector.word_whitening.copy_(directions * stretches @ directions.T)
-    selector.projection[-1].weight.fill_(STATE_WEIGHT)
+    selector.projection[-1].get_parameter("weight").fill_(STATE_WEIGHT)
