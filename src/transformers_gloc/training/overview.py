@@ -41,10 +41,11 @@ class PlannedLoop(NamedTuple):
 
 
 def print_plan(workspace: Workspace, stages: list[str]) -> None:
-    recipe, size, speed = workspace.recipe, DataSize.of(workspace.dataset), _operations_a_second()
-    loops = [each for each in planned_loops(workspace) if each.name in stages and each.loop.runs]
+    recipe, size = workspace.recipe, DataSize.of(workspace.dataset)
+    loops = [each for each in planned_loops(workspace, size.patients) if each.name in stages and each.loop.runs]
     if not loops:
         return
+    speed = _operations_a_second()
     seconds = sum(each.steps * examples_a_step(each.loop) * (OVERHEAD + each.operations / speed) for each in loops)
     seconds += sum(cost * _cases(workspace, split) for name, (split, cost) in OTHER_COSTS.items() if name in stages)
     say(f"Plan for {size.patients:,} patients outside the held-out split, and {size.codes:,} codes", "bold")
@@ -58,9 +59,9 @@ def print_plan(workspace: Workspace, stages: list[str]) -> None:
     say(f"  Expected time: roughly {expected}")
 
 
-def planned_loops(workspace: Workspace) -> Iterator[PlannedLoop]:
+def planned_loops(workspace: Workspace, patients: int) -> Iterator[PlannedLoop]:
     """Examples are counted from the dataset, before any record has been cut."""
-    recipe, patients, cases = workspace.recipe, DataSize.of(workspace.dataset).patients, _cases(workspace)
+    recipe, cases = workspace.recipe, _cases(workspace)
     stays, backbone = len(workspace.dataset.stays("train")) or cases, _backbone_weights(workspace)
     moments = min(recipe.forecasting.moments, recipe.forecasting.moments_a_patient * patients)
     encoder = TYPICAL_POSITIONS * 12 * recipe.encoder.num_layers * recipe.encoder.hidden_size**2

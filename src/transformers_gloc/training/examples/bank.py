@@ -1,6 +1,6 @@
 """Many records as model input in flat arrays, from which batches of made-up records are drawn at little cost."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +8,8 @@ import torch
 
 from ...models.ehr_positions import Positions
 from ...models.forecast_inputs import ranges
+
+ROWS_A_PASS = 256
 
 
 @dataclass
@@ -76,6 +78,13 @@ class PositionBank:
         is_kept = ((swaps < mixtures.swapped[rows]) == is_other) & (drops >= mixtures.dropout)
         is_kept |= (np.bincount(rows[is_kept], minlength=count) == 0)[rows] & ~is_other
         return Batch(both.positions[is_kept], rows[is_kept], count)
+
+    @torch.no_grad()
+    def read(
+        self, reader: Callable[..., torch.Tensor], batch: Batch, device: torch.device | str = "cpu"
+    ) -> torch.Tensor:
+        """What `reader` gives for the `ehr_*` tensors of each record, on the CPU."""
+        return torch.cat([reader(**self.tensors(part, device)) for part in batch.split(ROWS_A_PASS)]).cpu()
 
     def tensors(self, batch: Batch, device: torch.device | str = "cpu") -> dict[str, torch.Tensor]:
         """The batch as `pad_positions` gives it, except that padding repeats a real position."""

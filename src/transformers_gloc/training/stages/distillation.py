@@ -24,7 +24,7 @@ from ..runner.workspace import Workspace
 from ..teachers.blend import ROWS_AT_ONCE, fit_blend
 from ..teachers.cohort import Cohort, Teacher
 from ..teachers.networks import run_network
-from ..teachers.parent import PROBED_RECORDS, fit_head, read_batch
+from ..teachers.parent import PROBED_RECORDS, fit_head
 from ..teachers.trees import grow_trees
 from ..trainers.loop import fit, make_arguments
 from .teaching import OUT_OF_FOLD_FILE, gather_cohort, parent_teachers, train_networks, write_out_of_fold
@@ -79,8 +79,8 @@ def _start_head(
     """Fit the head to the inherited states, which the first errors of a random head would damage."""
     for task in np.unique(tasks):
         rows = np.flatnonzero(tasks == task)[:PROBED_RECORDS]
-        states = read_batch(student.eval().ehr_encoder.mean_state, cohort.bank, cohort.bank.mix(mixtures[rows]))
-        head = fit_head(states, targets[rows])
+        states = cohort.bank.read(student.eval().ehr_encoder.mean_state, cohort.bank.mix(mixtures[rows]))
+        head = fit_head(states.double().numpy(), targets[rows])
         student.head.weight[task], student.head.bias[task] = torch.tensor(head.coef_), float(head.intercept_)
 
 

@@ -14,7 +14,6 @@ from .cohort import Cohort, TaskCases
 #: A time to event has a hazard in each of these intervals, in horizons. The first `TO_HORIZON` end at the horizon.
 INTERVALS, TO_HORIZON = np.array([0, 0.2, 0.4, 0.7, 1, 1.5, 2, 3]), 4
 POSITION_DROPOUT, MIXED_SHARE = 0.1, 0.5
-ROWS_A_PASS = 256
 
 
 class NetworkTargets:
@@ -91,8 +90,6 @@ class NetworkTeacher:
         return np.log(np.expm1(np.logaddexp(0, logits.clip(-20, 10)).sum(1)))
 
 
-@torch.no_grad()
 def run_network(network: nn.Module, bank: PositionBank, batch: Batch) -> np.ndarray:
     """`(records, outputs)` of a network that takes the `ehr_*` tensors."""
-    device = next(network.eval().parameters()).device
-    return torch.cat([network(**bank.tensors(part, device)) for part in batch.split(ROWS_A_PASS)]).float().cpu().numpy()
+    return bank.read(network.eval(), batch, next(network.parameters()).device).float().numpy()

@@ -1,10 +1,8 @@
 """The checkpoint that a run is fine-tuned from, as one of its teachers."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
-import torch
 from sklearn.linear_model import Ridge
 
 from ...models.ehr_tasks import TaskSpec
@@ -12,7 +10,6 @@ from ...models.ehr_vocabulary import EhrVocabulary
 from ..examples.bank import Batch, PositionBank
 from ..parent import Parent
 from .cohort import TaskCases
-from .networks import ROWS_A_PASS
 
 #: The parent counts as much as all other teachers together where this many patients have the rarer outcome.
 EVEN_PATIENTS = 25
@@ -34,20 +31,14 @@ class ParentTeacher:
         rarer = min(len({case.patient for case in task.cases if case.label == label}) for label in (False, True))
         self.share = math.sqrt(EVEN_PATIENTS / max(1, rarer))
         sample = bank.take(np.random.default_rng(0).permutation(task.records)[:PROBED_RECORDS])
-        answers = read_batch(lambda **inputs: parent.log_odds(own, vocabulary, inputs), bank, sample)
+        answers = bank.read(lambda **inputs: parent.log_odds(own, vocabulary, inputs), sample).double().numpy()
         self.head = fit_head(self._states(sample), answers)
 
     def scores(self, task: int, fold: int, batch: Batch) -> np.ndarray:
         return self.head.predict(self._states(batch))
 
     def _states(self, batch: Batch) -> np.ndarray:
-        return read_batch(lambda **inputs: self.parent.mean_state(self.vocabulary, inputs), self.bank, batch)
-
-
-@torch.no_grad()
-def read_batch(read: Callable[..., torch.Tensor], bank: PositionBank, batch: Batch) -> np.ndarray:
-    """What `read` gives for the `ehr_*` tensors of each record."""
-    return torch.cat([read(**bank.tensors(part)) for part in batch.split(ROWS_A_PASS)]).double().numpy()
+        return self.bank.read(lambda **inputs: self.parent.mean_state(self.vocabulary, inputs), batch).double().numpy()
 
 
 def fit_head(states: np.ndarray, log_odds: np.ndarray) -> Ridge:
