@@ -64,7 +64,7 @@ def test_the_bank_gives_the_positions_that_the_pipeline_reads(tiny_run):
 def test_the_results_say_who_taught(tiny_run):
     metrics = pd.read_json(tiny_run.out / "metrics.json").query("metric == 'teaching_weight' and task == 'mortality'")
     weights = metrics.set_index("system").value
-    assert len(weights) == 5 and weights["teacher: blend"] == pytest.approx(weights.drop("teacher: blend").sum())
+    assert len(weights) == 6 and weights["teacher: blend"] == pytest.approx(weights.drop("teacher: blend").sum())
     assert "<th>LightGBM with random splits</th>" in (tiny_run.out / "report.html").read_text()
 
 

@@ -7,7 +7,9 @@ from transformers_gloc.training.examples.bank import PositionBank
 from transformers_gloc.training.examples.store import Case
 from transformers_gloc.training.teachers.blend import fit_blend
 from transformers_gloc.training.teachers.cohort import Cohort, TaskCases
+from transformers_gloc.training.teachers.columns import Columns
 from transformers_gloc.training.teachers.networks import INTERVALS, NetworkTargets
+from transformers_gloc.training.teachers.regression import RegressionTeacher
 from transformers_gloc.training.teachers.trees import grow_trees
 
 COUNT = 800
@@ -29,6 +31,14 @@ def cohort_of(bank, labels, hours=None, observed=None):
     return Cohort(bank, COUNT, 1, 3, [task])
 
 
+def trees_of(cohort, share):
+    return grow_trees(cohort, Columns(cohort.bank, COUNT), share, seed=0)
+
+
+def regression_of(cohort):
+    return RegressionTeacher(cohort, Columns(cohort.bank, COUNT), cohort.tasks[0], seed=0)
+
+
 def test_a_mixture_takes_each_concept_whole_from_one_record_and_is_the_same_in_any_batch(bank):
     mixtures = cohort_of(bank, LACTATE > 7).draw([np.arange(COUNT)], np.zeros(2000, int), 1, np.random.default_rng(0))
     batch = bank.mix(mixtures)
@@ -47,14 +57,25 @@ def test_the_trees_learn_from_ranks_and_the_blend_leaves_out_a_teacher_that_know
             return np.random.default_rng(fold).normal(size=batch.count)
 
     cohort = cohort_of(bank, labels := LACTATE + CHANCE / 5 > 8)
-    blend = fit_blend([*grow_trees(cohort, 0.8, seed=0), Guessing()], cohort, 0)
+    blend = fit_blend([*trees_of(cohort, 0.8), Guessing()], cohort, 0)
     assert roc_auc_score(labels, blend.of(blend.out_of_fold)) > 0.97
     assert blend.slopes[-1] < 0.05 * blend.slopes.sum()
 
 
+def test_the_regression_finds_a_risk_at_both_ends_of_a_test(bank):
+    cohort = cohort_of(bank, labels := np.abs(SODIUM - 5) + CHANCE / 10 > 4.5)
+    assert roc_auc_score(labels, fit_blend([regression_of(cohort)], cohort, 0).out_of_fold[0]) > 0.95
+
+
+def test_a_rare_outcome_is_drawn_more_often_unless_cases_are_censored(bank):
+    (task,) = cohort_of(bank, labels := LACTATE > 9.8).tasks
+    assert np.average(labels, weights=task.repeats) == pytest.approx(1 / 9, abs=0.02)
+    assert (cohort_of(bank, labels, np.full(COUNT, 10), labels).tasks[0].repeats == 1).all()
+
+
 def test_out_of_fold_scores_know_nothing_of_their_own_labels(bank):
     cohort = cohort_of(bank, CHANCE > 5)
-    for scores in fit_blend(grow_trees(cohort, 1, seed=0), cohort, 0).out_of_fold:
+    for scores in fit_blend([*trees_of(cohort, 1), regression_of(cohort)], cohort, 0).out_of_fold:
         assert roc_auc_score(CHANCE > 5, scores) < 0.56
 
 
@@ -63,8 +84,9 @@ def test_censored_cases_teach_a_time_to_event(bank):
     times = np.random.default_rng(1).exponential(40 * np.exp(-LACTATE / 3))
     hours, observed = np.minimum(times, 9), times < 9
     cohort = cohort_of(bank, [n % 2 == 0 if n < 12 else None for n in range(COUNT)], hours, observed)
-    _, extra = grow_trees(cohort, 1, seed=0)
-    assert np.corrcoef(extra.scores(0, 0, bank.take(np.arange(COUNT))), LACTATE)[0, 1] > 0.8
+    _, extra = trees_of(cohort, 1)
+    for teacher in (extra, regression_of(cohort)):
+        assert np.corrcoef(teacher.scores(0, 0, bank.take(np.arange(COUNT))), LACTATE)[0, 1] > 0.8
     targets = NetworkTargets(cohort)
     np.testing.assert_allclose(targets.weights[~observed] @ np.diff(INTERVALS), 0.9, rtol=1e-5)
     assert ((targets.targets * targets.weights).sum(1) == observed).all()
@@ -76,6 +98,7 @@ def test_recent_patients_who_have_a_label_only_if_they_died_are_not_taken_to_be_
     labels = [
         True if time < min(10, end) else False if end > 10 else None for time, end in zip(times, followed, strict=True)
     ]
-    for teacher in grow_trees(cohort_of(bank, labels, np.minimum(times, followed), times < followed), 1, seed=0):
+    cohort = cohort_of(bank, labels, np.minimum(times, followed), times < followed)
+    for teacher in (*trees_of(cohort, 1), regression_of(cohort)):
         scores = teacher.scores(0, 0, bank.take(np.arange(COUNT)))
         assert abs(scores[SODIUM > 5].mean() - scores[SODIUM <= 5].mean()) < 0.3

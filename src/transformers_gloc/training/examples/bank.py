@@ -9,7 +9,8 @@ import torch
 from ...models.ehr_positions import Positions
 from ...models.forecast_inputs import ranges
 
-ROWS_A_PASS = 256
+#: The records that a network reads at a time, and that are made at a time.
+ROWS_A_PASS, ROWS_AT_ONCE = 256, 8192
 
 
 @dataclass

@@ -17,17 +17,15 @@ from transformers import TrainingArguments
 from ...distributed import on_main
 from ...folders import writing
 from ...progress import progress
-from ..examples.bank import Mixtures
+from ..examples.bank import ROWS_AT_ONCE, Mixtures
 from ..examples.sampling import count_steps, examples_a_step
 from ..loop_trainer import LoopTrainer
 from ..runner.workspace import Workspace
-from ..teachers.blend import ROWS_AT_ONCE, fit_blend
 from ..teachers.cohort import Cohort, Teacher
 from ..teachers.networks import run_network
 from ..teachers.parent import PROBED_RECORDS, fit_head
-from ..teachers.trees import grow_trees
 from ..trainers.loop import fit, make_arguments
-from .teaching import OUT_OF_FOLD_FILE, gather_cohort, parent_teachers, train_networks, write_out_of_fold
+from .teaching import OUT_OF_FOLD_FILE, blend_teachers, gather_cohort, train_networks, write_out_of_fold
 from .warmup import CLASSIFIER_FILE, EncoderClassifier, new_classifier
 
 TARGETS_FILE = "targets.npy"
@@ -56,7 +54,8 @@ def distil_encoder(workspace: Workspace, folder: Path) -> None:
     steps = count_steps(settings, sum(len(task.cases) for task in cohort.tasks))
     count, random = steps * examples_a_step(settings), np.random.default_rng(seed)
     tasks = random.integers(len(cohort.tasks), size=count)
-    mixtures = cohort.draw([task.records for task in cohort.tasks], tasks, settings.mixed_share, random)
+    drawn = [task.records.repeat(task.repeats) for task in cohort.tasks]
+    mixtures = cohort.draw(drawn, tasks, settings.mixed_share, random)
     mixtures.dropout = settings.position_dropout
     targets = _teach(workspace, cohort, train_networks(workspace, cohort, folder), mixtures, tasks, folder)
 
@@ -90,12 +89,7 @@ def _teach(
 ) -> np.ndarray:
     """The blend's log-odds for each mixture. One fold's teachers answer for it, and the student learns their mean."""
     if not (folder / TARGETS_FILE).exists():
-        if share := workspace.recipe.distillation.lightgbm_share:
-            teachers = [*teachers, *grow_trees(cohort, share, workspace.recipe.seed)]
-        blends = [
-            fit_blend([*teachers, *parent_teachers(workspace, cohort, task)], cohort, task)
-            for task in range(len(cohort.tasks))
-        ]
+        blends = blend_teachers(workspace, cohort, teachers)
         write_out_of_fold(cohort, blends, folder)
         targets, folds = np.zeros(len(tasks), np.float32), np.arange(len(tasks)) % cohort.folds
         with progress(None, "Teachers' answers", len(tasks)) as bar:

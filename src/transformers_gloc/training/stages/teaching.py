@@ -20,10 +20,13 @@ from ..examples.bank import PositionBank
 from ..examples.sampling import examples_a_step
 from ..loop_trainer import LoopTrainer
 from ..runner.workspace import Workspace
-from ..teachers.blend import Blend
+from ..teachers.blend import Blend, fit_blend
 from ..teachers.cohort import Cohort, TaskCases, Teacher, deal_folds
+from ..teachers.columns import Columns
 from ..teachers.networks import MIXED_SHARE, NetworkForTeaching, NetworkTargets, NetworkTeacher
 from ..teachers.parent import ParentTeacher
+from ..teachers.regression import RegressionTeacher
+from ..teachers.trees import grow_trees
 from ..trainers.loop import fit, make_arguments
 from ..trainers.precision import has_bf16, tune_attention
 from .encoder import ENCODER_FILE
@@ -85,7 +88,7 @@ def train_networks(workspace: Workspace, cohort: Cohort, folder: Path) -> list[T
         outputs, inherits = len(targets.priors), workspace.parent_can_teach
         network = new_classifier(workspace, pretrained, outputs, kind != "encoder", inherits=inherits)
         model, count = NetworkForTeaching(network, targets.priors), steps * examples_a_step(loop)
-        records = np.flatnonzero(targets.fold_of != fold)
+        records = np.arange(cohort.size).repeat(targets.repeats * (targets.fold_of != fold))
         mixtures = cohort.draw([records], np.zeros(count, int), MIXED_SHARE, np.random.default_rng(seed))
         own = folder / f"{kind.replace(' ', '_')}_{fold + 1}_{member + 1}"
         arguments = make_arguments(TrainingArguments, loop, own, steps, seed, None, bf16=bf16[kind])
@@ -103,7 +106,19 @@ def train_networks(workspace: Workspace, cohort: Cohort, folder: Path) -> list[T
     ]
 
 
-def parent_teachers(workspace: Workspace, cohort: Cohort, task: int) -> list[Teacher]:
+def blend_teachers(workspace: Workspace, cohort: Cohort, networks: list[Teacher]) -> list[Blend]:
+    """Each task's blend of the `networks` with the teachers that read a table, which are fitted here."""
+    share, seed = workspace.recipe.distillation.lightgbm_share, workspace.recipe.seed
+    columns, blends = Columns(cohort.bank, cohort.size), []
+    trees = grow_trees(cohort, columns, share, seed) if share else []
+    for number, task in enumerate(cohort.tasks):
+        regression = [RegressionTeacher(cohort, columns, task, seed)] if share < 1 else []
+        teachers = [*networks, *trees, *regression, *_parent_teachers(workspace, cohort, number)]
+        blends.append(fit_blend(teachers, cohort, number))
+    return blends
+
+
+def _parent_teachers(workspace: Workspace, cohort: Cohort, task: int) -> list[Teacher]:
     """The run's parent, if it knows the task and may teach it."""
     parent, cases = workspace.parent, cohort.tasks[task]
     if not (parent and (own := parent.tasks_among(workspace.dataset).get(cases.name))):

@@ -1,1 +1,1 @@
-"""Teachers: they write the rationales that SFT learns from."""
+"""Teachers: of the risk that the encoder is distilled from, and of the rationales that SFT learns from."""

@@ -8,12 +8,11 @@ from scipy.optimize import minimize
 from scipy.special import expit, logit
 
 from ...inference.calibration import fit_platt
-from ..examples.bank import Batch
+from ..examples.bank import ROWS_AT_ONCE, Batch
 from .cohort import Cohort, Teacher
 
 #: How far a teacher's weight is expected to stray from its share. With few cases it stays there.
 PRIOR_SPREAD = 0.1
-ROWS_AT_ONCE = 8192
 
 
 @dataclass

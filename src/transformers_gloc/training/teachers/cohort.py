@@ -12,6 +12,10 @@ from ..examples.store import Case
 
 #: At most this share of a mixed record's concepts come from the other record.
 MOST_SWAPPED = 0.5
+#: Follow-up counts up to this many horizons.
+LONGEST_FOLLOW_UP = 3
+#: A network sees the rarer outcome in at least about this share of its examples.
+LEAST_SHARE = 1 / 8
 
 
 @dataclass
@@ -35,6 +39,22 @@ class TaskCases:
         hours = np.array([case.hours_followed for case in self.cases], np.float32)
         return hours / (self.horizon_hours or 1), np.array([case.is_observed for case in self.cases])
 
+    def exposed(self, longest: float) -> tuple[np.ndarray, np.ndarray]:
+        """For a constant hazard: whether the event came within `longest` horizons, and the time at risk."""
+        times, is_observed = self.follow_up
+        return is_observed & (times <= longest), times.clip(0.02, longest)
+
+    @cached_property
+    def repeats(self) -> np.ndarray:
+        """How often each case is drawn in a pass. With censoring, drawing by the label would favour some follow-ups."""
+        is_rarer = self.labels == (np.nanmean(self.labels) < 0.5)
+        return np.where(is_rarer, 1 if self.horizon_hours else max(1, round(LEAST_SHARE / is_rarer.mean())), 1)
+
+    @cached_property
+    def rarer_patients(self) -> int:
+        """How many patients have the rarer outcome, which is what limits a model."""
+        return max(1, min(len({case.patient for case in self.cases if case.label == label}) for label in (False, True)))
+
     @cached_property
     def patients(self) -> int:
         return len({case.patient for case in self.cases})
@@ -49,6 +69,9 @@ class Cohort:
     copies: int
     folds: int
     tasks: list[TaskCases]
+
+    def with_copies(self, records: np.ndarray) -> np.ndarray:
+        return (self.size * np.arange(self.copies)[:, None] + records).ravel()
 
     def draw(
         self, groups: list[np.ndarray], group_of: np.ndarray, mixed_share: float, random: np.random.Generator

@@ -22,22 +22,25 @@ class NetworkTargets:
     Attributes:
         targets, weights: `(records, outputs)`. The weight is 0 where nothing is known.
         outputs: The outputs of each task from which its score is read.
+        repeats: How often each record is drawn in a pass.
     """
 
     def __init__(self, cohort: Cohort):
         targets: list[np.ndarray] = []
         weights: list[np.ndarray] = []
         self.cohort, self.outputs = cohort, []
-        self.fold_of = np.zeros(cohort.size, np.int64)
+        self.fold_of, self.repeats = np.zeros((2, cohort.size), np.int64)
         for task in cohort.tasks:
             start = sum(each.shape[1] for each in targets)
             self.outputs.append(slice(start, start + (TO_HORIZON if task.horizon_hours else 1)))
             self.fold_of[task.records] = task.folds
+            np.maximum.at(self.repeats, task.records, task.repeats)
             for columns, own in zip((targets, weights), _targets(task), strict=True):
                 columns.append(np.zeros((cohort.size, own.shape[1]), np.float32))
                 columns[-1][task.records] = own
         self.targets, self.weights = np.hstack(targets), np.hstack(weights)
-        self.priors = torch.tensor(logit(((self.targets * self.weights).sum(0) + 0.5) / (self.weights.sum(0) + 1)))
+        drawn = self.weights * self.repeats[:, None]
+        self.priors = torch.tensor(logit(((self.targets * drawn).sum(0) + 0.5) / (drawn.sum(0) + 1)))
 
     def collate(self, mixtures: Mixtures) -> dict[str, torch.Tensor]:
         bank, records = self.cohort.bank, mixtures.pairs.T % self.cohort.size

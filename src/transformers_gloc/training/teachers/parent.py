@@ -28,8 +28,7 @@ class ParentTeacher:
 
     def __init__(self, parent: Parent, own: TaskSpec, vocabulary: EhrVocabulary, bank: PositionBank, task: TaskCases):
         self.parent, self.vocabulary, self.bank = parent, vocabulary, bank
-        rarer = min(len({case.patient for case in task.cases if case.label == label}) for label in (False, True))
-        self.share = math.sqrt(EVEN_PATIENTS / max(1, rarer))
+        self.share = math.sqrt(EVEN_PATIENTS / task.rarer_patients)
         sample = bank.take(np.random.default_rng(0).permutation(task.records)[:PROBED_RECORDS])
         answers = bank.read(lambda **inputs: parent.log_odds(own, vocabulary, inputs), sample).double().numpy()
         self.head = fit_head(self._states(sample), answers)
