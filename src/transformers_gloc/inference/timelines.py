@@ -17,14 +17,15 @@ def read_timelines(
     records: Iterable[tuple[int, pa.Table]], vocabulary: EhrVocabulary, current_stay_only: bool = False
 ) -> Iterator[tuple[int, Timeline]]:
     """What `PreparedDataset.records` gives, with `Timeline.of` each table in its place."""
-    for group in _groups(records):
+    for group in group_records(records):
         whole = Reading.of(Record.of(pa.concat_tables(group.values()).drop_columns("subject_id")), vocabulary)
         bounds = pairwise(accumulate(map(len, group.values()), initial=0))
         for subject, (start, stop) in zip(group, bounds, strict=True):
             yield subject, Timeline(whole[start:stop], current_stay_only)
 
 
-def _groups(records: Iterable[tuple[int, pa.Table]]) -> Iterator[dict[int, pa.Table]]:
+def group_records(records: Iterable[tuple[int, pa.Table]]) -> Iterator[dict[int, pa.Table]]:
+    """As many records as are best read at once."""
     group, rows = dict[int, pa.Table](), 0
     for subject, record in records:
         if group and rows + len(record) > ROWS_AT_ONCE:

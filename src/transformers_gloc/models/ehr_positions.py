@@ -126,9 +126,12 @@ def make_positions(events: Events, vocabulary: EhrVocabulary, pooled: bool, max_
 
 
 def make_many_positions(
-    records: Sequence[Events], vocabulary: EhrVocabulary, pooled: bool, max_positions: int
+    records: Sequence[Events], vocabulary: EhrVocabulary, pooled: bool, max_positions: int, with_ranks: bool = True
 ) -> list[Positions]:
-    """`make_positions` of each record, none of them empty. They are computed together, which is faster."""
+    """`make_positions` of each record, none of them empty. They are computed together, which is faster.
+
+    Ranks take most of the time, and one who wants only the findings can do without them.
+    """
     (events, record_of), sizes = Events.join(records), np.array([len(each) for each in records])
     if pooled:
         starts, stops, statistics = pool(events, record_of)
@@ -150,9 +153,13 @@ def make_many_positions(
     }
     if pooled:
         statistics = statistics[kept, : vocabulary.quantiles.shape[1]]
-        ranks = inputs["ehr_values"] = _ranks(statistics, latest.concept, vocabulary.quantiles)
-        is_trend = (qualifier == MIDDLE_LEVEL) & (ranks[:, CHANGE] * np.sign(statistics[:, CHANGE]) >= TREND_RANK)
-        qualifier = np.where(is_trend, np.where(ranks[:, CHANGE] > 0, RISING, FALLING), qualifier)
+        if with_ranks:
+            inputs["ehr_values"] = _ranks(statistics, latest.concept, vocabulary.quantiles)
+            change = inputs["ehr_values"][:, CHANGE]
+        else:
+            change = _ranks(statistics[:, CHANGE, None], latest.concept, vocabulary.quantiles[:, CHANGE, None])[:, 0]
+        is_trend = (qualifier == MIDDLE_LEVEL) & (change * np.sign(statistics[:, CHANGE]) >= TREND_RANK)
+        qualifier = np.where(is_trend, np.where(change > 0, RISING, FALLING), qualifier)
     tokens = inputs["ehr_input_ids"] = event_tokens(latest, vocabulary, qualifier)
     # The model reads every course that is not known to be long as short. Evidence must not say so of an unknown one.
     is_unknown = (latest.side == UNKNOWN_LENGTH) & ~vocabulary.is_numeric[latest.concept]

@@ -10,7 +10,8 @@ from ...models.ehr_positions import MIDDLE_LEVEL, qualifiers
 from ...models.ehr_questions import DIRECTIONS, fill_template, tests_called
 from ...models.ehr_vocabulary import EhrVocabulary
 from ..settings import Questions
-from .store import Case, CaseStore, Moment
+from .cutting import Moment
+from .store import Case, CaseStore
 
 #: These cases count together as one task. No real task's name has a space.
 QUESTIONS_TASK = "later values"

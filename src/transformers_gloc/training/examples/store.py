@@ -1,35 +1,20 @@
 """Records cut at every time that a run needs, in a memory-mapped Arrow file, and the cases that point at them."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields, replace
-from datetime import datetime, timedelta
+from dataclasses import dataclass, fields
+from datetime import datetime
 from functools import cache, partial
-from itertools import groupby, islice, product
+from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ...data import PreparedDataset
-from ...data.dataset import SPLITS
-from ...data.stay_cases import cases_through_stays
-from ...errors import InputError
-from ...inference.timelines import read_timelines
 from ...models.ehr_events import Events
-from ...models.ehr_records import Record
-from ...models.ehr_vocabulary import EhrVocabulary
-from ...progress import progress, say
-from ..settings import Questions, Vocabulary
 
 EVENTS_FILE, CASES_FILE = "events.arrow", "cases.parquet"
 RECORDS_A_BATCH = 512
-MAX_MOMENTS_A_STAY = 4
-HOUR = timedelta(hours=1)
-KEYS = ["subject_id", "prediction_time"]
-COLUMNS = [field.name for field in fields(Events)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,18 +48,6 @@ class Case:
     @property
     def patient(self) -> int:
         return self.subject_id if self.patient_id is None else self.patient_id
-
-
-CASE_FIELDS = {field.name for field in fields(Case)}
-FOLLOW_UP = {"hours": "hours_followed", "observed": "is_observed"}
-
-
-class Moment(NamedTuple):
-    """A cut in the middle of a stay, the record of that whole stay, and the hours from the one to the other."""
-
-    case: Case
-    whole_stay: int
-    hours_left: float
 
 
 def prevalence(cases: list[Case]) -> float:
@@ -134,106 +107,6 @@ def _read_batch(file: pa.RecordBatchFileReader, index: int) -> tuple[np.ndarray,
     return columns[0].offsets.to_numpy(), Events(*(column.values.to_numpy() for column in columns))
 
 
-def write_case_store(
-    folder: Path, dataset: PreparedDataset, vocabulary: EhrVocabulary, settings: Vocabulary, questions: Questions
-) -> tuple[CaseStore, list[Moment]]:
-    """Cut each record for its labels and, outside the held-out split, at the end of each stay and at random moments."""
-    cases: list[Case] = []
-    moments: list[Moment] = []
-    records = _cut_records(dataset, vocabulary, _labels(dataset, settings), questions, cases, moments)
-    batches = map(_as_batch, iter(lambda: list(islice(records, RECORDS_A_BATCH)), []))
-    if (first := next(batches, None)) is None:
-        raise InputError("No case has an event of a code that enough training patients share.")
-    with pa.ipc.new_file(folder / EVENTS_FILE, first.schema) as writer:
-        writer.write_batch(first)
-        for batch in batches:
-            writer.write_batch(batch)
-    write_cases(folder, cases)
-    return CaseStore(folder), moments
-
-
 def write_cases(folder: Path, cases: list[Case]) -> None:
     columns = {field.name: [getattr(case, field.name) for case in cases] for field in fields(Case)}
     pq.write_table(pa.table(columns), folder / CASES_FILE)
-
-
-def _as_batch(records: list[Events]) -> pa.RecordBatch:
-    offsets = np.cumsum([0, *map(len, records)])
-    values = (np.concatenate([getattr(events, name) for events in records]) for name in COLUMNS)
-    return pa.record_batch([pa.LargeListArray.from_arrays(offsets, column) for column in values], names=COLUMNS)
-
-
-def _labels(dataset: PreparedDataset, settings: Vocabulary) -> dict[int, list[tuple[datetime, dict]]]:
-    """Each patient's labelled times, with the fields of their cases."""
-    labels, random = defaultdict(list), np.random.default_rng(0)
-    for task, split in product(dataset.tasks, SPLITS):
-        tables = {True: dataset.labels(task, split)}
-        if split != "held_out":
-            tables[False] = cases_through_stays(dataset, task, split, settings.cases_a_stay)
-            if dataset.tasks[task].horizon_hours:
-                durations = dataset.durations(task, split).rename_columns(FOLLOW_UP)
-                tables[True] = durations.join(tables[True], KEYS).sort_by([(key, "ascending") for key in KEYS])
-        most = {"train": settings.max_cases, "tuning": settings.max_cases // 7}.get(split)
-        for is_standard, table in tables.items():
-            table = table.rename_columns({"boolean_value": "label"})
-            if most is not None and len(table) > most:
-                say(f"{task}: using {most:,} of {len(table):,} {split} cases. Raise vocabulary.max_cases for more.")
-                table = _sample(table, most, random)
-            for row in table.select([name for name in table.column_names if name in CASE_FIELDS]).to_pylist():
-                subject, time = map(row.pop, KEYS)
-                labels[subject].append((time, row | {"task": task, "is_standard": is_standard}))
-    return labels
-
-
-def _sample(cases: pa.Table, most: int, random: np.random.Generator) -> pa.Table:
-    """`most` cases with their weights. The rarer outcome teaches more, so it is kept whole or takes up to half."""
-    is_yes, weights = cases["label"].fill_null(False).to_numpy(), np.zeros(len(cases))
-    rare, common = sorted([np.flatnonzero(is_yes), np.flatnonzero(~is_yes)], key=len)
-    for rows, count in ((rare, taken := min(len(rare), most // 2)), (common, most - taken)):
-        weights[random.permutation(rows)[:count]] = len(rows) / max(count, 1)
-    return cases.append_column("weight", pa.array(weights)).filter(weights > 0)
-
-
-def _cut_records(
-    dataset: PreparedDataset,
-    vocabulary: EhrVocabulary,
-    labels: dict[int, list[tuple[datetime, dict]]],
-    questions: Questions,
-    cases: list[Case],
-    moments: list[Moment],
-) -> Iterator[Events]:
-    """Yields each cut that holds a known event, and appends what uses it to `cases` or `moments`."""
-    splits = {row["subject_id"]: row["split"] for row in dataset.splits().to_pylist()}
-    stays, patients = defaultdict(list), dict(zip(*dataset.patients().to_pydict().values(), strict=True))
-    for split in ("train", "tuning"):
-        for stay in dataset.stays(split).to_pylist():
-            stays[stay["subject_id"]].append(stay)
-    subjects, count, random = sorted({*labels, *stays}), 0, np.random.default_rng(0)
-    moments_a_stay = min(MAX_MOMENTS_A_STAY, questions.moments / max(1, sum(map(len, stays.values()))))
-    timelines = read_timelines(dataset.records(subjects), vocabulary, dataset.current_stay_only)
-    for subject, timeline in progress(timelines, "Cutting records", len(subjects)):
-        record, uses, earlier = timeline.reading.record, defaultdict(list), {}
-        for time, use in labels.pop(subject, ()):
-            uses[time].append(use)
-        for stay in stays[subject]:
-            uses[end := _last_event(record, stay["end"])].append({"course": stay["hospital_course"]})
-            hours = (end - stay["start"]) / HOUR - min(questions.horizons)
-            for share in random.random(int(moments_a_stay + random.random()) * (hours > 0)):
-                earlier[stay["start"] + share * hours * HOUR] = end
-        cut_at: dict[datetime, Case] = {}
-        for time in uses | earlier:
-            if len((cut := timeline.at(time)).events):
-                hours, patient = cut.hours_since_admission, patients[subject]
-                cut_at[time] = Case(count, subject, time, splits[subject], hours, patient_id=patient)
-                count += 1
-                yield cut.events
-        cases += [replace(case, **use) for time, case in cut_at.items() for use in uses[time]]
-        for time, end in earlier.items():
-            if time in cut_at and end in cut_at:
-                moments.append(Moment(cut_at[time], cut_at[end].record, (end - time) / HOUR))
-
-
-def _last_event(record: Record, end: datetime | None) -> datetime:
-    """A source may stop recording before a stay ends, and the gap would tell how long the stay was."""
-    times = record.time[record.time <= np.datetime64(end or datetime.max)]
-    return times.max().item() if len(times) else end or datetime.max

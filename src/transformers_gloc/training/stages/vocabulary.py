@@ -17,8 +17,9 @@ from ...models.ehr_vocabulary import NUM_QUANTILES, EhrVocabulary
 from ...progress import say
 from ..code_trees import add_ancestors
 from ..concepts import find_concepts
+from ..examples.cutting import write_case_store
 from ..examples.questions import ask_about
-from ..examples.store import CaseStore, write_case_store, write_cases
+from ..examples.store import CaseStore, write_cases
 from ..parent import Parent
 from ..runner.workspace import Workspace
 from ..settings import Questions, Vocabulary
@@ -104,7 +105,7 @@ def _fit_frequencies(
     records_of_code, full = np.zeros(vocabulary.num_concepts), 0
     patients = (patient_of[record] for record in sorted(patient_of))
     for records in store.scan(sorted(patient_of)):
-        batch = make_many_positions(records, vocabulary, settings.pool_events, settings.max_positions)
+        batch = make_many_positions(records, vocabulary, settings.pool_events, settings.max_positions, with_ranks=False)
         tokens, lengths = np.concatenate([positions.token_ids for positions in batch]), list(map(len, batch))
         record_of, full = np.arange(len(batch)).repeat(lengths), full + lengths.count(settings.max_positions)
         patient = np.fromiter(patients, np.int64, len(batch))[record_of]
