@@ -10,10 +10,11 @@ from transformers import AutoConfig
 
 from ..distributed import processes
 from ..progress import say
-from .examples.sampling import examples_a_step
+from .examples.sampling import examples_a_step, steps_for_epochs
 from .runner.workspace import Workspace
-from .settings import Loop
+from .settings import Loop, ModelLoop
 from .sizing import DataSize
+from .trainers.precision import has_bf16
 
 #: Seconds that an example costs outside the network, and the share of the device's peak that a small network reaches.
 OVERHEAD, EFFICIENCY = 1e-4, 0.4
@@ -45,8 +46,7 @@ def print_plan(workspace: Workspace, stages: list[str]) -> None:
     loops = [each for each in planned_loops(workspace, size.patients) if each.name in stages and each.loop.runs]
     if not loops:
         return
-    speed = _operations_a_second()
-    seconds = sum(each.steps * examples_a_step(each.loop) * (OVERHEAD + each.operations / speed) for each in loops)
+    seconds = sum(_seconds(each, bool(recipe.backbone.name)) for each in loops)
     seconds += sum(cost * _cases(workspace, split) for name, (split, cost) in OTHER_COSTS.items() if name in stages)
     say(f"Plan for {size.patients:,} patients outside the held-out split, and {size.codes:,} codes", "bold")
     say(f"  Encoder width {recipe.encoder.hidden_size}, with up to {recipe.vocabulary.max_positions:,} positions")
@@ -78,7 +78,15 @@ def planned_loops(workspace: Workspace, patients: int) -> Iterator[PlannedLoop]:
     }
     for name, (examples, weights) in sizes.items():
         loop = getattr(recipe, name)
-        yield PlannedLoop(name, loop, math.ceil(loop.epochs * examples / examples_a_step(loop)), 3 * weights)
+        is_frozen = isinstance(loop, ModelLoop) and (loop.lora_rank or "backbone" not in loop.train)
+        yield PlannedLoop(name, loop, steps_for_epochs(loop, examples), (1.5 if is_frozen else 3) * weights)
+
+
+def _seconds(planned: PlannedLoop, is_wide: bool) -> float:
+    """Only a wide backbone gains much from bfloat16."""
+    is_half = is_wide and isinstance(planned.loop, ModelLoop) and planned.loop.bf16 and has_bf16()
+    speed = _operations_a_second(torch.bfloat16 if is_half else torch.float32)
+    return planned.steps * examples_a_step(planned.loop) * (OVERHEAD + planned.operations / speed)
 
 
 def _cases(workspace: Workspace, split: str = "train") -> int:
@@ -98,10 +106,10 @@ def _backbone_weights(workspace: Workspace) -> int:
     return 16 * layers * width**2
 
 
-def _operations_a_second() -> float:
+def _operations_a_second(dtype: torch.dtype) -> float:
     """Multiply-adds, from the quickest of a few products of matrices on this process's device."""
     device, times = processes().device, []
-    matrix = torch.ones((width := 4096 if device.type == "cuda" else 384), width, device=device)
+    matrix = torch.ones((width := 4096 if device.type == "cuda" else 384), width, dtype=dtype, device=device)
     for _ in range(5):
         start = time.perf_counter()
         (matrix @ matrix).sum().item()

@@ -1,13 +1,10 @@
 """A recipe's settings: one section a stage. What a stage's section lacks, that stage does not depend on."""
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -15,38 +12,14 @@ from pydantic import (
     PositiveInt,
     ValidationInfo,
     field_validator,
-    model_serializer,
-    model_validator,
 )
 
 from ..data import DataSettings
 from ..data.settings import Comparator, TaskName
+from .section import Section
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Part = Literal["backbone", "encoder", "resampler", "selector", "global_attention", "local_attention"]
-#: The settings that can follow from the data.
-SIZED = ("max_steps", "examples", "hidden_size", "max_positions", "common_concepts")
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    #: The settings that were given as `{auto: N}`. They hold N until `sizing.size_recipe` fits them to the data.
-    auto: tuple[str, ...] = Field(default=(), exclude=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read_auto(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        if "auto" in given:
-            raise ValueError(f"`auto` goes with one of {', '.join(SIZED)}, as in max_steps: {{auto: 1000}}")
-        auto = [key for key in SIZED if isinstance(given.get(key), dict) and list(given[key]) == ["auto"]]
-        return given | {key: given[key]["auto"] for key in auto} | {"auto": auto}
-
-    @model_serializer(mode="wrap")
-    def _write_auto(self, write: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-        return {key: {"auto": value} if key in self.auto else value for key, value in write(self).items()}
 
 
 class Loop(Section):

@@ -6,33 +6,14 @@ N is the value for a source of `PATIENTS` patients and up to `CODES` codes. It i
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import pyarrow.compute as pc
 
 from ..data import PreparedDataset
-from .settings import Recipe, Section
+from .section import GROWTH, Growth, Section
+from .settings import Recipe
 
 PATIENTS, CODES = 4000, 1000
-
-
-class Growth(NamedTuple):
-    by_patients: float
-    by_codes: float
-    least: float
-    most: float
-    #: A width only ever doubles, so its heads still divide it.
-    doubles: bool = False
-
-
-STEPS, WIDTH = Growth(1 / 3, 1 / 4, 0.5, 16), Growth(1 / 4, 1 / 4, 1, 4, doubles=True)
-GROWTH = {
-    "max_steps": STEPS,
-    "examples": STEPS,
-    "hidden_size": WIDTH,
-    "max_positions": Growth(0, 1 / 2, 1, 4),
-    "common_concepts": Growth(0, 1 / 4, 1, 2),
-}
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,11 @@ BUCKETS = 8
 
 
 def count_steps(loop: Loop, examples: int) -> int:
-    return min(loop.max_steps, math.ceil(loop.epochs * examples / examples_a_step(loop)))
+    return min(loop.max_steps, steps_for_epochs(loop, examples))
+
+
+def steps_for_epochs(loop: Loop, examples: int) -> int:
+    return math.ceil(loop.epochs * examples / examples_a_step(loop))
 
 
 def examples_a_step(loop: Loop) -> int:

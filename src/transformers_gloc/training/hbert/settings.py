@@ -10,7 +10,8 @@ from ...data import DataSettings
 from ...data.settings import TaskName
 from ...errors import InputError
 from ..recipe import read_settings, validate
-from ..settings import Loop, Section, Share
+from ..section import Section
+from ..settings import Loop, Share
 
 System = Literal["hb", "berto", "leafo", "leafo6"]
 
