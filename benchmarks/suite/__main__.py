@@ -57,6 +57,8 @@ class Suite:
             return self.data / "eicu-demo", {"folds": 5, "comparators": apache, "data": {"tasks": ["mortality"]}}
         if name == "sepsis_fine_tuned":
             source, flags = self.source("sepsis_few")
+            if self.arguments.quick or self.arguments.encoder:  # The parent's later stages leave its encoder as it is.
+                return source, flags | {"parent": str(self.run("sepsis_from_a", "direct") / "stages" / "direct")}
             return source, flags | {"parent": str(self.run("sepsis_from_a", "calibration"))}
         if name == "nhanes":
             source, data = sources.nhanes(self.data, self.scratch)
