@@ -9,8 +9,8 @@ import torch
 from ...models.ehr_positions import Positions
 from ...models.forecast_inputs import ranges
 
-#: The records that a network reads at a time, and that are made at a time.
-ROWS_A_PASS, ROWS_AT_ONCE = 256, 8192
+#: The positions that a network reads at a time, and the records that are made at a time.
+POSITIONS_A_PASS, ROWS_AT_ONCE = 4096, 8192
 
 
 @dataclass
@@ -21,10 +21,15 @@ class Batch:
     rows: np.ndarray
     count: int
 
-    def split(self, size: int) -> Iterator["Batch"]:
-        for first in range(0, self.count, size):
-            own = slice(*self.rows.searchsorted([first, first + size]))
-            yield Batch(self.positions[own], self.rows[own] - first, min(size, self.count - first))
+    def by_length(self) -> Iterator[tuple[np.ndarray, "Batch"]]:
+        """Parts whose records are of like length, each with the rows that it holds."""
+        bounds = self.rows.searchsorted(np.arange(self.count + 1))
+        lengths = np.diff(bounds)
+        order = np.argsort(-lengths, kind="stable")
+        while len(order):
+            rows, order = np.split(order, [max(1, POSITIONS_A_PASS // lengths[order[0]])])
+            positions = self.positions[ranges(bounds[rows], bounds[rows + 1])]
+            yield rows, Batch(positions, np.arange(len(rows)).repeat(lengths[rows]), len(rows))
 
 
 @dataclass
@@ -85,7 +90,8 @@ class PositionBank:
         self, reader: Callable[..., torch.Tensor], batch: Batch, device: torch.device | str = "cpu"
     ) -> torch.Tensor:
         """What `reader` gives for the `ehr_*` tensors of each record, on the CPU."""
-        return torch.cat([reader(**self.tensors(part, device)) for part in batch.split(ROWS_A_PASS)]).cpu()
+        rows, parts = zip(*batch.by_length(), strict=True)
+        return torch.cat([reader(**self.tensors(part, device)) for part in parts]).cpu()[np.concatenate(rows).argsort()]
 
     def tensors(self, batch: Batch, device: torch.device | str = "cpu") -> dict[str, torch.Tensor]:
         """The batch as `pad_positions` gives it, except that padding repeats a real position."""

@@ -38,6 +38,7 @@ KEPT_COLUMNS = ("task", "subject_id", "prediction_time", "hours_since_admission"
 MOST_COPIES, ENOUGH_ROWS = 3, 16_000
 #: The seeds of the teaching networks lie this far apart, so that runs with neighbouring seeds share none.
 MEMBER_SEEDS = 1000
+ENCODER_PARTS = 3
 
 
 def gather_cohort(workspace: Workspace) -> Cohort:
@@ -87,7 +88,8 @@ def train_networks(workspace: Workspace, cohort: Cohort, folder: Path) -> list[T
         set_seed(seed := workspace.recipe.seed + MEMBER_SEEDS * (1 + fold + cohort.folds * member))
         outputs, inherits = len(targets.priors), workspace.parent_can_teach
         network = new_classifier(workspace, pretrained, outputs, kind != "encoder", inherits=inherits)
-        model, count = NetworkForTeaching(network, targets.priors), steps * examples_a_step(loop)
+        model = NetworkForTeaching(network, targets.priors, ENCODER_PARTS if kind == "encoder" else 1)
+        count = steps * examples_a_step(loop)
         records = np.arange(cohort.size).repeat(targets.repeats * (targets.fold_of != fold))
         mixtures = cohort.draw([records], np.zeros(count, int), MIXED_SHARE, np.random.default_rng(seed))
         own = folder / f"{kind.replace(' ', '_')}_{fold + 1}_{member + 1}"

@@ -60,19 +60,27 @@ def _targets(task: TaskCases) -> tuple[np.ndarray, np.ndarray]:
 
 
 class NetworkForTeaching(nn.Module):
-    """The weighted cross-entropy of a network's outputs, which start from their prior log-odds."""
+    """The weighted cross-entropy of a network's outputs, which start from their prior log-odds.
+
+    A batch is read in `parts` of like length, which spares a transformer most of the padding.
+    """
 
     accepts_loss_kwargs = False
     priors: torch.Tensor
 
-    def __init__(self, network: nn.Module, priors: torch.Tensor):
+    def __init__(self, network: nn.Module, priors: torch.Tensor, parts: int = 1):
         super().__init__()
-        self.network = network
+        self.network, self.parts = network, parts
         self.register_buffer("priors", priors.float())
 
     def forward(self, labels: torch.Tensor, weights: torch.Tensor, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
-        logits = self.network(**inputs).float() + self.priors
-        return {"loss": functional.binary_cross_entropy_with_logits(logits, labels, weights)}
+        lengths, order = inputs["ehr_attention_mask"].sum(1).sort()
+        outputs = [
+            self.network(**{name: tensor[rows, : own[-1]] for name, tensor in inputs.items()})
+            for rows, own in zip(order.chunk(self.parts), lengths.chunk(self.parts), strict=True)
+        ]
+        logits = torch.cat(outputs).float() + self.priors
+        return {"loss": functional.binary_cross_entropy_with_logits(logits, labels[order], weights[order])}
 
 
 @dataclass
