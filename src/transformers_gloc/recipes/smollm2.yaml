@@ -12,7 +12,7 @@ sft:
   {train: [selector, global_attention, local_attention], lora_rank: 16, frozen_blocks: 24, soft_share: 0.05, replay_weight: 4,
    max_steps: 400, batch_size: 8, learning_rate: 1.0e-3, checkpoints: 1}
 grpo:
-  {train: [local_attention], max_steps: 32, batch_size: 8, learning_rate: 5.0e-5, max_completion_tokens: 144, temperature: 1.2,
+  {train: [local_attention], max_steps: 24, batch_size: 8, learning_rate: 5.0e-5, max_completion_tokens: 144, temperature: 1.2,
    unsupported_penalty: 4, beta: 0, answer_weight: 0, replay_weight: 0.25, sufficiency_weight: 0, checkpoints: 1}
 calibration: {bf16: true}
 evaluation: {chain_cases: 200, evidence_cases: 200, interventions: routes, bf16: true}
