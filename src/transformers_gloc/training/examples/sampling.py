@@ -19,7 +19,7 @@ def count_steps(loop: Loop, examples: int) -> int:
     return min(loop.max_steps, steps_for_epochs(loop, examples))
 
 
-def steps_for_epochs(loop: Loop, examples: int) -> int:
+def steps_for_epochs(loop: Loop, examples: float) -> int:
     return math.ceil(loop.epochs * examples / examples_a_step(loop))
 
 

@@ -60,12 +60,12 @@ class RegressionTeacher:
     def _fit(self, cohort: Cohort, task: TaskCases, random: np.random.Generator) -> np.ndarray:
         """`(1 + features, folds)`: the intercept and weights of all folds, which share each pass over the rows."""
         cases = np.flatnonzero(~np.isnan(task.labels) | bool(task.horizon_hours))
-        cases, draws = np.unique(random.permutation(cases.repeat(task.repeats[cases]))[:MOST_CASES], return_counts=True)
+        cases, times = np.unique(random.permutation(cases.repeat(task.repeats[cases]))[:MOST_CASES], return_counts=True)
         features = self._features(self.columns.of_records(task.records[cases]))
         events, exposure = task.exposed(LONGEST_FOLLOW_UP) if task.horizon_hours else (task.labels, None)
         events, centre = events[cases, None].astype(np.float32), np.asarray(features.mean(0))[0]
         is_inside = task.folds[cases, None] == np.arange(cohort.folds)
-        draws = draws[:, None] * min(1, task.patients / len(cases))
+        draws = times[:, None] * min(1, task.patients / len(cases))
         counts, at_risk = ~is_inside * draws, 1 - events if exposure is None else exposure[cases, None]
         usual = np.log((draws * events).sum() / (draws * at_risk).sum())
 
