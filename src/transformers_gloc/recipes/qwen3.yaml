@@ -22,6 +22,6 @@ rationales: {teacher: attribution, attributed: encoder, model: null, bullets: 5,
 sft: {start_from: direct, grounded_chains: true, lora_rank: 16, replay_weight: 1, citation_weight: 1, epochs: 2, learning_rate: 3.0e-4}
 grpo:
   {lora_rank: 16, learning_rate: 2.0e-5, containment: false, replay_weight: 1, attribution_share: 0.5, soft_targets: 1,
-   evidence_weight: 6, unsupported_penalty: 1.5, max_steps: 1000, max_completion_tokens: 384}
+   evidence_weight: 6, unsupported_penalty: 4, max_steps: 1000, max_completion_tokens: 384}
 calibration: {enabled: true, bf16: true}
 evaluation: {chains: 1}
