@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -106,6 +107,7 @@ def _backbone_weights(workspace: Workspace) -> int:
     return 16 * layers * width**2
 
 
+@cache
 def _operations_a_second(dtype: torch.dtype) -> float:
     """Multiply-adds, from the quickest of a few products of matrices on this process's device."""
     device, times = processes().device, []
