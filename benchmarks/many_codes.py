@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 import transformers_gloc as gloc
-from transformers_gloc.process_state import keep_freed_memory
+from transformers_gloc.process_state import tune_memory
 from transformers_gloc.training.loop_trainer import LoopTrainer
 from transformers_gloc.training.recipe import load_recipe
 from transformers_gloc.training.runner.run import run_recipe
@@ -40,7 +40,7 @@ def write_source(folder: Path, codes: int) -> None:
 
 
 def main(scratch: Path, stages: Sequence[str]) -> None:
-    keep_freed_memory()
+    tune_memory()
     settings = [f"{stage}.max_steps={STEPS}" for stage in (*STAGES, "backbone")]
     recipe = load_recipe("cpu", [*settings, "forecasting.moments=18000", "forecasting.min_patients=5"])
     for codes in (170, 30_000):

@@ -21,7 +21,7 @@ from transformers_gloc.evaluation.metrics.scores import ratio_interval, score_pr
 from transformers_gloc.evaluation.predictions import read_predictions
 from transformers_gloc.inference.batching import ask_in_batches
 from transformers_gloc.inference.loading import load_pipeline
-from transformers_gloc.process_state import keep_freed_memory
+from transformers_gloc.process_state import tune_memory
 from transformers_gloc.training.trainers.precision import flushing_denormals, has_bf16
 
 CASES, MAX_TOKENS, RESAMPLES = 200, 144, 1000
@@ -64,6 +64,6 @@ def main(run, task, other=None):
 
 
 if __name__ == "__main__":
-    keep_freed_memory()
+    tune_memory()
     with flushing_denormals():
         main(*sys.argv[1:])

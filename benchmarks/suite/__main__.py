@@ -28,7 +28,7 @@ from benchmarks.suite.scoring import (
 )
 from benchmarks.suite.sources import FIRST_OF_B
 from transformers_gloc.evaluation.predictions import read_predictions
-from transformers_gloc.process_state import keep_freed_memory
+from transformers_gloc.process_state import tune_memory
 from transformers_gloc.training.recipe import fold_folders, load_recipe
 from transformers_gloc.training.runner.run import run_recipe
 
@@ -105,7 +105,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.benchmarks) - set(BENCHMARKS):
         parser.error(f"There is no benchmark {min(unknown)}.")
-    keep_freed_memory()
+    tune_memory()
     suite, mode, shown = (
         Suite(arguments),
         "quick" if arguments.quick else "encoder" if arguments.encoder else "whole",

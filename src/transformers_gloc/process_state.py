@@ -91,8 +91,12 @@ def as_command() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-def keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel and faults it in again, a fifth of a small model's CPU time."""
+def tune_memory() -> None:
+    """For a command that has imported its libraries, and is about to run a model for long.
+
+    glibc hands each large tensor back to the kernel and faults it in again, a fifth of a small model's CPU time.
+    """
+    gc.freeze()  # Every `Trainer` collects garbage, which would search the libraries' objects each time.
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)

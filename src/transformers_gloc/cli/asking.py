@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from ..errors import InputError
 from ..folders import replacing, scratch_folder
-from ..process_state import keep_freed_memory
+from ..process_state import tune_memory
 from .options import At, DataOverrides, Matches, Model, OutFolder, Question, Source, TaskName, console
 
 if TYPE_CHECKING:
@@ -211,7 +211,7 @@ def threshold(
 def load_model(model: str) -> "EhrQuestionAnsweringPipeline":
     from ..inference.loading import load_pipeline
 
-    keep_freed_memory()
+    tune_memory()
     return load_pipeline(model)
 
 

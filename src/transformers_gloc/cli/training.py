@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ..process_state import keep_freed_memory
+from ..process_state import tune_memory
 from .options import OutFolder, Source, console, named_value, with_data_flags
 
 
@@ -18,7 +18,7 @@ def demo(out: OutFolder = Path("gloc-demo")) -> None:
     from ..inference.loading import load_pipeline
     from ..training.runner.demo import TASK, pick_case, run_demo
 
-    keep_freed_memory()
+    tune_memory()
     dataset = run_demo(out).dataset
     print_results(console, out)
     case = pick_case(out)
@@ -55,7 +55,7 @@ def run(
     from ..training.runner.run import run_recipe
 
     use_all_gpus(settings)
-    keep_freed_memory()
+    tune_memory()
     run_recipe(source, out, settings, until)
     if until == "evaluation":
         print_results(console, out)
@@ -79,7 +79,7 @@ def phenotype(
     from ..evaluation.reports.phenotype_report import print_phenotype_results
     from ..training.hbert.plan import run_phenotyping
 
-    keep_freed_memory()
+    tune_memory()
     run_phenotyping(source, out, settings)
     print_phenotype_results(console, out)
 

@@ -49,11 +49,12 @@ def train_on_labels(
             tuning += sample
 
     def collate(pairs: list[tuple[Case, int]]) -> dict[str, Any]:
+        batch, records = [case for case, _ in pairs], [workspace.events(case, settings, drawn) for case, drawn in pairs]
         return {
-            **({"prompts": [workspace.prompt(case) for case, _ in pairs]} if reads_questions else {}),
-            **pad_positions([workspace.positions(case, settings, drawn) for case, drawn in pairs]),
-            "labels": torch.tensor([case.label for case, _ in pairs], dtype=torch.float32),
-            "task_ids": torch.tensor([tasks.index(str(case.task)) for case, _ in pairs]),
+            **({"prompts": list(map(workspace.prompt, batch))} if reads_questions else {}),
+            **pad_positions(workspace.many_positions(batch, records)),
+            "labels": torch.tensor([case.label for case in batch], dtype=torch.float32),
+            "task_ids": torch.tensor([tasks.index(str(case.task)) for case in batch]),
         }
 
     schedule = workspace.schedule(cases, settings, steps, offset=seed - workspace.recipe.seed)

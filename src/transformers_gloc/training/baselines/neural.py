@@ -66,7 +66,7 @@ def _fit_and_predict(
         cases, task_id = held_out_cases(workspace, task), list(workspace.dataset.tasks).index(task)
         scores: list[float] = []
         for start in range(0, len(cases), size):
-            batch = [workspace.positions(case) for case in cases[start : start + size]]
+            batch = workspace.many_positions(cases[start : start + size])
             with torch.no_grad():
                 task_ids = torch.full((len(batch),), task_id, device=device)
                 scores += log_odds(model, task_ids, pad_positions(batch, device)).tolist()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...distributed import on_main
 from ...folders import write_text
-from ...process_state import as_command, keep_freed_memory
+from ...process_state import as_command, tune_memory
 from ..hbert.plan import run_phenotyping
 from ..hbert.settings import load_settings
 from ..recipe import load_recipe
@@ -33,7 +33,7 @@ def run_stage(stage: str, description: str | None, argv: list[str] | None = None
     for name in names:
         parser.add_argument(f"--{name}", help=f"sets {stage}.{name}")
     arguments = parser.parse_args(argv)
-    keep_freed_memory()
+    tune_memory()
 
     memory = arguments.output_dir / "stages" / "script_flags.json"
     flags = json.loads(memory.read_text()) if memory.exists() else {}

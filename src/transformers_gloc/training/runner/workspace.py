@@ -1,5 +1,6 @@
 """What a stage is given: the recipe, the run's folders, and what earlier stages left there."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -15,7 +16,8 @@ from ...evaluation.seen_patients import seen_subjects, splits_digest
 from ...inference.adaptation import site_of
 from ...models import GlocEhrConfig, GlocEhrForCausalLM, GlocEhrProcessor
 from ...models.description_backbone import copy_description_backbone
-from ...models.ehr_positions import Positions, make_positions
+from ...models.ehr_events import Events
+from ...models.ehr_positions import Positions, make_many_positions
 from ...models.ehr_tasks import TaskSpec
 from ...models.ehr_vocabulary import VOCABULARY_FILE, EhrVocabulary
 from ..code_trees import Ancestry, find_ancestry
@@ -184,11 +186,17 @@ class Workspace:
     def prompt(self, case: Case) -> list[int]:
         return self.processor.format.prompt(self.question(case))
 
-    def positions(self, case: Case, augmentation: Augmentation | None = None, seed: int = 0) -> Positions:
-        """A case's model input. A `seed` other than 0 picks one augmentation of it, always the same."""
+    def events(self, case: Case, augmentation: Augmentation | None = None, seed: int = 0) -> Events:
+        """A case's record. A `seed` other than 0 picks one augmentation of it, always the same."""
         events = self.store.events(case.record)
-        if seed and augmentation:
-            events = augment(events, augmentation, np.random.default_rng(seed))
-        settings = self.recipe.vocabulary
-        positions = make_positions(events, self.vocabulary, settings.pool_events, settings.max_positions)
-        return positions.asking_about(case.test, case.direction, self.vocabulary)
+        return augment(events, augmentation, np.random.default_rng(seed)) if seed and augmentation else events
+
+    def positions(self, case: Case, augmentation: Augmentation | None = None, seed: int = 0) -> Positions:
+        """The model input of a case's `events`."""
+        return self.many_positions([case], [self.events(case, augmentation, seed)])[0]
+
+    def many_positions(self, cases: Sequence[Case], records: Sequence[Events] | None = None) -> list[Positions]:
+        """The model input of each case, or of its augmented record. A batch is several times faster than its cases."""
+        settings, records = self.recipe.vocabulary, records or list(map(self.events, cases))
+        batch = make_many_positions(records, self.vocabulary, settings.pool_events, settings.max_positions)
+        return [own.asking_about(c.test, c.direction, self.vocabulary) for c, own in zip(cases, batch, strict=True)]

@@ -99,18 +99,20 @@ def pretrain_encoder(workspace: Workspace, folder: Path) -> None:
 
 
 def collate_masked(workspace: Workspace, pairs: list[tuple[Case, int]]) -> dict[str, torch.Tensor]:
-    settings, vocabulary, batch = workspace.recipe.encoder, workspace.vocabulary, []
-    for case, seed in pairs:
-        random = np.random.default_rng(seed)
-        events = augment(sample_visits(workspace.store.events(case.record), random), settings, random)
-        positions = workspace.processor.positions(events)
+    settings, vocabulary = workspace.recipe.encoder, workspace.vocabulary
+    cases, randoms = [case for case, _ in pairs], [np.random.default_rng(seed) for _, seed in pairs]
+    records = [
+        augment(sample_visits(workspace.events(case), random), settings, random)
+        for case, random in zip(cases, randoms, strict=True)
+    ]
+    batch = workspace.many_positions(cases, records)
+    for positions, random in zip(batch, randoms, strict=True):
         if settings.value_weight and "ehr_values" in positions.inputs:
             positions.inputs["ranks"] = positions.inputs["ehr_values"].copy()
         masked = choose_masked(positions, vocabulary, settings.mask_share, random)
         positions.inputs["labels"] = np.full(len(positions), -100)
         positions.inputs["labels"][masked] = positions.token_ids[masked]
         hide(positions, masked, vocabulary, random.random(len(masked)) < settings.keep_concept)
-        batch.append(positions)
     inputs = pad_positions(batch)
     return inputs | {"labels": inputs["labels"].masked_fill(~inputs["ehr_attention_mask"], -100)}
 

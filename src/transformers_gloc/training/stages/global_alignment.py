@@ -5,6 +5,7 @@ from pathlib import Path
 from ...distributed import processes
 from ...errors import InputError
 from ...models import GlocEhrForCausalLM
+from ...models.ehr_positions import Positions
 from ..examples.hospital_course import COURSE_PROMPT, compose_course
 from ..examples.sampling import Examples, count_steps, draw
 from ..examples.store import Case
@@ -30,7 +31,9 @@ def align_globally(workspace: Workspace, folder: Path) -> None:
     model.generation_config.update(eos_token_id=text.tokenizer.eos_token_id, pad_token_id=text.tokenizer.pad_token_id)
 
     def collate(pairs: list[tuple[Case, int]]) -> dict:
-        return GlocEhrSFTCollator(workspace.processor)([course_example(workspace, stay, settings) for stay, _ in pairs])
+        batch = [stay for stay, _ in pairs]
+        records = zip(batch, workspace.many_positions(batch), strict=True)
+        return GlocEhrSFTCollator(workspace.processor)([course_example(workspace, *each, settings) for each in records])
 
     stays = stays_with_courses(workspace, settings)
     if model.config.standardized and not workspace.parent:
@@ -54,8 +57,8 @@ def stays_with_courses(workspace: Workspace, settings: Alignment) -> list[Case]:
     return stays
 
 
-def course_example(workspace: Workspace, stay: Case, settings: Alignment) -> TextExample:
-    positions, text = workspace.positions(stay), workspace.processor.format
+def course_example(workspace: Workspace, stay: Case, positions: Positions, settings: Alignment) -> TextExample:
+    text = workspace.processor.format
     course = text.encode(stay.course or compose_course(positions, workspace.vocabulary))
     response = [*course, text.tokenizer.eos_token_id][: settings.max_response_tokens]
     return TextExample(positions, text.prompt(COURSE_PROMPT), response)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ...models.ehr_positions import Positions
 from ..examples.hospital_course import CONCEPT_PROMPT, list_findings
 from ..examples.sampling import Examples, count_steps
 from ..examples.store import Case
@@ -23,7 +24,11 @@ def align_locally(workspace: Workspace, folder: Path) -> None:
     settings, model = workspace.recipe.local_alignment, workspace.load_model("global_alignment")
 
     def collate(pairs: list[tuple[Case, int]]) -> dict:
-        examples = [_concept_or_course(workspace, stay, settings, np.random.default_rng(seed)) for stay, seed in pairs]
+        batch = workspace.many_positions([stay for stay, _ in pairs])
+        examples = [
+            _concept_or_course(workspace, stay, positions, settings, np.random.default_rng(seed))
+            for (stay, seed), positions in zip(pairs, batch, strict=True)
+        ]
         return GlocEhrSFTCollator(workspace.processor)(examples)
 
     size, budget = settings.local_memory_size, {"budget": settings.budget, "budget_weight": settings.budget_weight}
@@ -44,11 +49,11 @@ def align_locally(workspace: Workspace, folder: Path) -> None:
 
 
 def _concept_or_course(
-    workspace: Workspace, stay: Case, settings: LocalAlignment, random: np.random.Generator
+    workspace: Workspace, stay: Case, positions: Positions, settings: LocalAlignment, random: np.random.Generator
 ) -> TextExample:
     if random.random() >= settings.concept_share:
-        return course_example(workspace, stay, settings)
-    positions, vocabulary, text = workspace.positions(stay), workspace.vocabulary, workspace.processor.format
+        return course_example(workspace, stay, positions, settings)
+    vocabulary, text = workspace.vocabulary, workspace.processor.format
     masked = choose_masked(positions, vocabulary, settings.mask_share, random, MAX_MASKED)
     described = [vocabulary.findings[token] for token in np.sort(positions.token_ids[masked[:MAX_DESCRIBED]])]
     hide(positions, masked, vocabulary, keep_concept=False)

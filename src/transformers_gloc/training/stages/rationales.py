@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 from scipy.special import expit
 
@@ -16,7 +15,6 @@ from ...models.ehr_events import Events
 from ...models.ehr_positions import Positions, pad_positions
 from ...models.response_format import NO, YES
 from ...progress import progress
-from ..examples.augmentation import augment
 from ..examples.sampling import draw
 from ..examples.store import Case
 from ..runner.workspace import Workspace
@@ -87,19 +85,18 @@ def attribute_cases(
     tasks = list(workspace.dataset.tasks) if recipe.rationales.attributed == "encoder" and has_heads else []
     classifier = load_classifier(workspace).to(model.device) if tasks else None
 
-    def read(case: Case, seed: int) -> tuple[Events, Positions]:
-        events = workspace.store.events(case.record)
-        events = augment(events, augmentation, np.random.default_rng(seed)) if seed else events
-        return events, workspace.positions(case, augmentation, seed)
+    def read(batch: list[tuple[Case, int]]) -> list[tuple[Events, Positions]]:
+        records = [workspace.events(case, augmentation, seed) for case, seed in batch]
+        return list(zip(records, workspace.many_positions([case for case, _ in batch], records), strict=True))
 
     def by_language_model(batch: list[tuple[Case, int]]) -> list[Attribution]:
-        records, prompts = [read(*pair) for pair in batch], [workspace.prompt(case) for case, _ in batch]
+        records, prompts = read(batch), [workspace.prompt(case) for case, _ in batch]
         with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
             return attribute(model, workspace.processor, records, prompts, recipe.rationales.shortlist)
 
     def by_encoder(batch: list[tuple[Case, int]]) -> list[Attribution]:
         assert classifier is not None
-        records = [read(*pair) for pair in batch]
+        records = read(batch)
         task_ids = torch.tensor([tasks.index(str(case.task)) for case, _ in batch], device=model.device)
 
         def score(cases: list[int], ehr_inputs: dict[str, torch.Tensor]) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ...errors import InputError
+from ...models.ehr_positions import Positions
 from ..examples.sampling import Examples, by_length, count_steps, draw, examples_a_step
 from ..runner.workspace import Workspace
 from ..stage_loops import train_on_text
@@ -17,16 +18,17 @@ def train_sft(workspace: Workspace, folder: Path) -> None:
     if not train:
         raise InputError("The teacher wrote no usable rationale for a training case.")
 
-    def example(rationale: Rationale) -> TextExample:
-        case = cases[rationale.case]
-        positions = workspace.positions(case, workspace.recipe.rationales, rationale.seed)
-        findings = positions.findings(workspace.vocabulary)
+    def example(rationale: Rationale, positions: Positions) -> TextExample:
+        case, findings = cases[rationale.case], positions.findings(workspace.vocabulary)
         cited = [position for bullet in rationale.bullets for position in findings.get(bullet, [])]
         response = text.chain(rationale.bullets, rationale.reasoning)
         return TextExample(positions, workspace.prompt(case), response, cited, rationale.probability)
 
     def collate(pairs: list[tuple[Rationale, int]]) -> dict:
-        return GlocEhrSFTCollator(workspace.processor)([example(rationale) for rationale, _ in pairs])
+        batch = [rationale for rationale, _ in pairs]
+        records = [workspace.events(cases[each.case], workspace.recipe.rationales, each.seed) for each in batch]
+        positions = workspace.many_positions([cases[each.case] for each in batch], records)
+        return GlocEhrSFTCollator(workspace.processor)(list(map(example, batch, positions)))
 
     def length(rationale: Rationale) -> int:
         return workspace.length(cases[rationale.case])

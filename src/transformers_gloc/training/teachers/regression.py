@@ -76,7 +76,7 @@ class RegressionTeacher:
 
         def losses(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             """Each case's loss in each fold, and its slope."""
-            scores = (features @ weights[1:] + weights[0]).astype(np.float64)
+            scores = (_product(features, weights[1:]) + weights[0]).astype(np.float64)
             if exposure is None:
                 return np.logaddexp(0, scores) - events * scores, expit(scores) - events
             expected = at_risk * np.exp(scores.clip(max=10))
@@ -96,3 +96,9 @@ class RegressionTeacher:
                 break
             best, least = found, loss
         return plain(best)
+
+
+def _product(rows: sparse.csr_matrix, weights: np.ndarray) -> np.ndarray:
+    """`rows @ weights`. With few columns, scipy takes three times as long, and uses one core."""
+    places, offsets, values, table = map(torch.from_numpy, (rows.indices, rows.indptr[:-1], rows.data, weights))
+    return torch.nn.functional.embedding_bag(places, table, offsets, mode="sum", per_sample_weights=values).numpy()

@@ -101,7 +101,7 @@ class Packed:
             log_probs = model.lm_head(states).float().log_softmax(-1)
             chosen = log_probs.flatten().index_select(0, read_of * log_probs.shape[1] + targets)
             with torch.no_grad():
-                entropies = -torch.linalg.vecdot(log_probs.exp(), log_probs).float()
+                entropies = -log_probs.softmax(-1).mul_(log_probs).sum(-1)  # On a CPU, `exp` is several times slower.
                 return chosen, entropies[read_of], chosen == log_probs.amax(-1)[read_of]
 
         size = max(1, MAX_LOGITS // model.config.vocab_size)
