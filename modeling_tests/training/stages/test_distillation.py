@@ -5,6 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from scipy.special import expit
+from transformers import set_seed
 
 from transformers_gloc.errors import InputError
 from transformers_gloc.inference.batching import answer_cases
@@ -12,8 +13,10 @@ from transformers_gloc.inference.calibration import KEYS, calibrate_out_of_fold,
 from transformers_gloc.inference.loading import load_pipeline
 from transformers_gloc.models.ehr_positions import pad_positions
 from transformers_gloc.models.modeling_ehr_encoder import mean_state
+from transformers_gloc.process_state import isolated
 from transformers_gloc.training.recipe import load_recipe
 from transformers_gloc.training.runner.run import run_recipe
+from transformers_gloc.training.stages import distillation, forecasting
 from transformers_gloc.training.stages.teaching import OUT_OF_FOLD_FILE, gather_cohort, read_out_of_fold
 from transformers_gloc.training.stages.warmup import CLASSIFIER_FILE, load_classifier
 
@@ -38,6 +41,23 @@ def test_the_student_follows_its_teachers_and_becomes_the_models_encoder(run_cop
     own, models = load_classifier(run).ehr_encoder, run.load_model("global_alignment").model.ehr_encoder
     assert (models.summary is not None) == bool(common_concepts)
     torch.testing.assert_close(own.mean_state(**inputs), mean_state(models(**inputs), inputs["ehr_attention_mask"]))
+
+
+def test_workers_give_the_teachers_answers_and_the_forecasts_labels_of_one_process(tiny_run, tmp_path, monkeypatch):
+    def made(workers):
+        for module in (distillation, forecasting):
+            monkeypatch.setattr(module, "count_workers", lambda *_: workers)
+        (folder := tmp_path / str(workers)).mkdir()
+        set_seed(0)
+        distillation.distil_encoder(tiny_run, folder)
+        examples = forecasting.make_examples(tiny_run)[1]["train"]
+        return np.load(folder / distillation.TARGETS_FILE), examples.collate(np.arange(len(examples)))
+
+    monkeypatch.setattr(distillation, "ROWS_AT_ONCE", 3)
+    with isolated():
+        alone, shared = made(0), made(2)
+    assert alone[0].all()
+    torch.testing.assert_close(alone, shared, atol=1e-4, rtol=0)
 
 
 def test_with_no_steps_the_warmed_up_encoder_is_kept(run_copy, tiny_recipe):

@@ -23,6 +23,8 @@ from .workers import count_workers
 Result = TypeVar("Result")
 #: A batch holds about this many numbers in one layer of a 64-token chain, whatever the model's width.
 BATCH_BUDGET = 2**21
+#: A chain, or measuring the evidence, takes at least as long as this many direct answers.
+EXPLAINING_COST = 5
 #: The pipeline's keywords that say what is asked: a `task`, a `question`, or an `event` with its limit and horizon.
 Question = dict[str, Any]
 
@@ -75,9 +77,10 @@ def map_batches(
     points: pa.Table,
     description: str,
     function: Callable[[list[Asked]], Result],
+    explains: bool = False,
 ) -> Iterator[Result]:
     """`function` of each batch of `read_in_batches`, in order. A launch's processes, or the cores, share them."""
-    size, workers = batch_size(ask), count_workers(ask.model.device, len(points))
+    size, workers = batch_size(ask), count_workers(ask.model.device, len(points) * (EXPLAINING_COST if explains else 1))
     with progress(None, description, len(points)) as bar:
         batches, name = partial(_batches, dataset, points, size), f"{len(points)} by {size} {description}"
         for count, result in map_shared(lambda batch: (len(batch), function(batch)), batches, name, workers):
@@ -153,7 +156,7 @@ def answer_cases(
             for (point, query), *log_odds in zip(known, *by_mode, strict=True)
         ]
 
-    return chain.from_iterable(map_batches(ask, dataset, cases, description, answer))
+    return chain.from_iterable(map_batches(ask, dataset, cases, description, answer, "reasoning" in modes))
 
 
 def answer_labels(

@@ -91,7 +91,7 @@ def write_answers(
                 own.append(_row(next(results), asked.record) if query else {"question": task.question})
         return rows
 
-    return write_cases(ask, dataset, points, out, schema, answer, "Answering")
+    return write_cases(ask, dataset, points, out, schema, answer, "Answering", explain)
 
 
 def write_cases(
@@ -102,6 +102,7 @@ def write_cases(
     schema: pa.Schema,
     rows_of: Callable[[list[Asked]], list[list[dict[str, Any]]]],
     description: str,
+    explains: bool = False,
 ) -> int:
     """Stream the rows that `rows_of` gives for each case of a batch into `out`, and return how many are empty.
 
@@ -119,7 +120,7 @@ def write_cases(
 
     def tables() -> Iterator[pa.Table]:
         nonlocal empty
-        for table in map_batches(ask, dataset, points, description, table_of):
+        for table in map_batches(ask, dataset, points, description, table_of, explains):
             empty += table.column(len(CASE_FIELDS)).null_count
             yield table
 

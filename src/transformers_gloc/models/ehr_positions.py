@@ -1,6 +1,6 @@
 """Events as the encoder's positions: one for each event, or one for each concept and stay."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -183,6 +183,16 @@ def _ranks(statistics: np.ndarray, concepts: np.ndarray, quantiles: np.ndarray) 
         known, values = quantiles[concepts[own]], statistics[own, :, None]
         ranks[own] = ((known < values).view(np.int8) - (known > values)).sum(-1, dtype=np.int8)
     return ranks / NUM_QUANTILES
+
+
+def group_by_length(lengths: np.ndarray, most_positions: int, most_padding: float = np.inf) -> Iterator[np.ndarray]:
+    """The records of each pass of a network, the longest first. Their padding counts among `most_positions`."""
+    order = np.argsort(-lengths, kind="stable")
+    while len(order):
+        width = lengths[order[0]]
+        padding = (width - lengths[order[: max(1, most_positions // width)]]).cumsum()
+        rows, order = np.split(order, [padding.searchsorted(most_padding, "right")])
+        yield rows
 
 
 def pad_positions(batch: list[Positions], device: torch.device | str = "cpu") -> dict[str, torch.Tensor]:

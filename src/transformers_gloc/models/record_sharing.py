@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import DynamicCache, PreTrainedModel
 
-from .ehr_positions import Positions, asked_inputs, pad_positions
+from .ehr_positions import Positions, asked_inputs, group_by_length, pad_positions
 from .modeling_ehr_memory import EhrMemory
 from .response_format import ResponseFormat
 
@@ -17,16 +18,10 @@ POSITIONS_A_PASS, PADDING_A_PASS = 16384, 1024
 
 def encode_by_length(model: PreTrainedModel, records: Sequence[Positions]) -> tuple[torch.Tensor, dict[str, Any]]:
     """The encoder's `(records, positions, ehr_hidden_size)` states, and the padded `ehr_*` tensors that it read."""
-    inputs, lengths, start = pad_positions(list(records), model.device), list(map(len, records)), 0
-    order = sorted(range(len(records)), key=lengths.__getitem__, reverse=True)
+    inputs, lengths = pad_positions(list(records), model.device), np.array(list(map(len, records)))
     states = torch.zeros(*inputs["ehr_input_ids"].shape, model.config.ehr_hidden_size, device=model.device)
-    while start < len(records):
-        stop, width, padding = start + 1, lengths[order[start]], 0
-        while stop < len(records) and (stop + 1 - start) * width <= POSITIONS_A_PASS:
-            if (padding := padding + width - lengths[order[stop]]) > PADDING_A_PASS:
-                break
-            stop += 1
-        rows, start = torch.tensor(order[start:stop], device=model.device), stop
+    for group in group_by_length(lengths, POSITIONS_A_PASS, PADDING_A_PASS):
+        rows, width = torch.from_numpy(group).to(model.device), int(lengths[group[0]])
         part = {name: tensor[rows, :width] for name, tensor in inputs.items()}
         states[rows, :width] = model.base_model.ehr_encoder(**part).to(states.dtype)
     return states.to(model.dtype), inputs

@@ -7,7 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
-from transformers import AutoConfig
+from huggingface_hub.errors import StrictDataclassError
 
 from ..distributed import processes
 from ..progress import say
@@ -15,6 +15,7 @@ from .examples.sampling import examples_a_step, steps_for_epochs
 from .runner.workspace import Workspace
 from .settings import Loop, ModelLoop
 from .sizing import DataSize
+from .stages.backbone import backbone_config
 from .trainers.precision import has_bf16
 
 #: Seconds that an example costs outside the network, and the share of the device's peak that a small network reaches.
@@ -96,15 +97,11 @@ def _cases(workspace: Workspace, split: str = "train") -> int:
 
 
 def _backbone_weights(workspace: Workspace) -> int:
-    settings = workspace.recipe.backbone
-    width, layers = settings.hidden_size, settings.num_layers
-    if settings.name:
-        try:
-            config = AutoConfig.from_pretrained(settings.name)
-            width, layers = config.hidden_size, config.num_hidden_layers
-        except (OSError, ValueError):
-            pass  # Stage `backbone` says what is wrong with it.
-    return 16 * layers * width**2
+    try:
+        config = backbone_config(workspace.recipe.backbone)
+    except (OSError, ValueError, StrictDataclassError):
+        return 0  # Stage `backbone` says what is wrong with it.
+    return 16 * config.num_hidden_layers * config.hidden_size**2
 
 
 @cache

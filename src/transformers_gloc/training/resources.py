@@ -11,7 +11,6 @@ import psutil
 import pyarrow.compute as pc
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig
 
 from ..data import PreparedDataset
 from ..distributed import processes
@@ -23,7 +22,7 @@ from ..progress import say
 from .examples.sampling import split_batch
 from .loop_trainer import wants_fsdp
 from .settings import Alignment, Grpo, Loop, ModelLoop, Recipe, Sft
-from .stages.backbone import scratch_config
+from .stages.backbone import backbone_config
 from .trainers.loop import part_of
 from .trainers.packing import MAX_LOGITS
 from .trainers.precision import has_bf16
@@ -121,8 +120,7 @@ def estimate(recipe: Recipe, concepts: int, tokens: int, positions: int, bf16: b
 
 
 def _config(recipe: Recipe, concepts: int, tokens: int) -> GlocEhrConfig:
-    own, encoder = recipe.backbone, recipe.encoder
-    backbone = AutoConfig.from_pretrained(own.name) if own.name else scratch_config(own, own.vocab_size)
+    backbone, encoder = backbone_config(recipe.backbone), recipe.encoder
     return GlocEhrConfig.from_backbone(
         backbone,
         **recipe.interface.model_dump(),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ...models.ehr_positions import Positions
+from ...models.ehr_positions import Positions, group_by_length
 from ...models.forecast_inputs import ranges
 
 #: The positions that a network reads at a time, and the records that are made at a time.
@@ -25,9 +25,7 @@ class Batch:
         """Parts whose records are of like length, each with the rows that it holds."""
         bounds = self.rows.searchsorted(np.arange(self.count + 1))
         lengths = np.diff(bounds)
-        order = np.argsort(-lengths, kind="stable")
-        while len(order):
-            rows, order = np.split(order, [max(1, POSITIONS_A_PASS // lengths[order[0]])])
+        for rows in group_by_length(lengths, POSITIONS_A_PASS):
             positions = self.positions[ranges(bounds[rows], bounds[rows + 1])]
             yield rows, Batch(positions, np.arange(len(rows)).repeat(lengths[rows]), len(rows))
 

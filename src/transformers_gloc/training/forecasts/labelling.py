@@ -63,8 +63,9 @@ class ExampleBuilder:
         self.chances = _inclusion_chances(np.sqrt(np.minimum(common, 1)), TARGETS_A_MOMENT)
         self.chance_sums = self.chances.cumsum()
 
-    def __call__(self, patient: Patient, random: np.random.Generator) -> ForecastExamples | None:
-        """None if nothing was observed after any moment of this patient."""
+    def __call__(self, patient: Patient) -> ForecastExamples | None:
+        """None if nothing was observed after any moment of this patient. The draws depend on no other patient."""
+        random = np.random.default_rng(patient.subject_id % 2**64)
         timeline = Timeline.of(patient.table, self.vocabulary, self.current_stay_only)
         moments = self._moments(patient, random)
         snapshots = [timeline.at(time) for time in as_times(moments)]

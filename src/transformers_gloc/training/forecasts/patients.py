@@ -17,6 +17,7 @@ from .follow_up import Course, as_hours
 class Patient:
     """`number` is shared by the subjects that are one person, such as their unit stays."""
 
+    subject_id: int
     number: int
     table: pa.Table
     course: Course
@@ -45,4 +46,4 @@ def read_patients(dataset: PreparedDataset, subjects: np.ndarray) -> Iterator[Pa
         cases = [time for rows in durations[subject].values() for time, *_ in rows]
         if len(times := np.unique(np.concatenate([inputs, starts, cases]))):
             course = Course(times, starts, np.nan_to_num(ends, nan=np.inf), died, death, float(as_hours(until)))
-            yield Patient(numbers[subject], table, course, durations[subject])
+            yield Patient(subject, numbers[subject], table, course, durations[subject])

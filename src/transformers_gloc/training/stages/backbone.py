@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from transformers import AutoTokenizer, Qwen3Config, Qwen3ForCausalLM, TrainingArguments
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, Qwen3Config, Qwen3ForCausalLM, TrainingArguments
 
 from ...data.aggregates import patient_numbers
 from ...distributed import on_main
@@ -69,6 +69,11 @@ def build_backbone(workspace: Workspace, folder: Path) -> None:
         fit(LoopTrainer(model, arguments, **examples.trainer_arguments()), "Language model")
     on_main(model.save_pretrained)(folder)
     on_main(tokenizer.save_pretrained)(folder)
+
+
+def backbone_config(settings: Backbone) -> PreTrainedConfig:
+    """Its sizes before the stage has run, with the largest vocabulary that a new tokenizer may have."""
+    return AutoConfig.from_pretrained(settings.name) if settings.name else scratch_config(settings, settings.vocab_size)
 
 
 def scratch_config(settings: Backbone, vocab_size: int) -> Qwen3Config:

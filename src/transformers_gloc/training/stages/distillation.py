@@ -14,8 +14,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import TrainingArguments
 
-from ...distributed import on_main
+from ...distributed import on_main, processes
 from ...folders import writing
+from ...inference.workers import count_workers, map_in_workers
 from ...progress import progress
 from ..examples.bank import ROWS_AT_ONCE, Mixtures
 from ..examples.sampling import count_steps, examples_a_step
@@ -92,11 +93,20 @@ def _teach(
         blends = blend_teachers(workspace, cohort, teachers)
         write_out_of_fold(cohort, blends, folder)
         targets, folds = np.zeros(len(tasks), np.float32), np.arange(len(tasks)) % cohort.folds
+        parts = [
+            part
+            for rows in pd.Series(tasks).groupby([tasks, folds]).indices.values()
+            for part in np.split(rows, range(ROWS_AT_ONCE, len(rows), ROWS_AT_ONCE))
+        ]
+
+        def answer(part: np.ndarray) -> np.ndarray:
+            return blends[tasks[part[0]]].log_odds(folds[part[0]], cohort.bank.mix(mixtures[part]))
+
+        answers = map_in_workers(answer, parts.__iter__, count_workers(processes().device, len(tasks)))
         with progress(None, "Teachers' answers", len(tasks)) as bar:
-            for (task, fold), rows in pd.Series(tasks).groupby([tasks, folds]).indices.items():
-                for part in np.split(rows, range(ROWS_AT_ONCE, len(rows), ROWS_AT_ONCE)):
-                    targets[part] = blends[task].log_odds(fold, cohort.bank.mix(mixtures[part]))
-                    bar.update(len(part))
+            for part, log_odds in zip(parts, answers, strict=True):
+                targets[part] = log_odds
+                bar.update(len(part))
         with writing(folder / TARGETS_FILE) as draft, draft.open("wb") as file:
             np.save(file, targets)
     return np.load(folder / TARGETS_FILE)

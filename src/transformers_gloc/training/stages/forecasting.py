@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -12,6 +13,7 @@ from transformers import TrainingArguments
 
 from ...data.aggregates import shared_quantiles
 from ...distributed import on_main
+from ...inference.workers import count_workers, map_in_workers
 from ...models import GlocEhrConfig, GlocEhrForCausalLM, GlocEhrProcessor
 from ...models.ehr_events import Timeline
 from ...models.forecast_questions import ForecastResolver
@@ -140,8 +142,9 @@ def make_examples(workspace: Workspace) -> tuple[ForecastTargets, BySplit] | Non
 
     def examples(split: str, most: int) -> ForecastExamples | None:
         chosen = subjects[split][:most]
-        patients = progress(read_patients(dataset, chosen), f"Labelling the future, {split}", len(chosen))
-        parts = [part for patient in patients if (part := builder(patient, random))]
+        workers = count_workers(torch.device("cpu"), round(len(chosen) * a_patient))
+        labelled = map_in_workers(builder, partial(read_patients, dataset, chosen), workers)
+        parts = list(filter(None, progress(labelled, f"Labelling the future, {split}", len(chosen))))
         return ForecastExamples.join(parts) if parts else None
 
     if not (builder.num_horizons or targets.in_stay or any(each.durations for each in sample)):

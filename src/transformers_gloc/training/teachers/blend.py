@@ -45,7 +45,8 @@ def fit_blend(teachers: Sequence[Teacher], cohort: Cohort, task: int) -> Blend:
         rows = np.flatnonzero(own.folds == fold)
         for start in range(0, len(rows), ROWS_AT_ONCE):
             part = rows[start : start + ROWS_AT_ONCE]
-            scores[:, part] = [each.scores(task, fold, cohort.bank.take(own.records[part])) for each in teachers]
+            batch = cohort.bank.take(own.records[part])
+            scores[:, part] = [each.scores(task, fold, batch) for each in teachers]
 
     is_used = np.array([case.is_standard for case in own.cases]) & ~np.isnan(own.labels)
     labels, counts = own.labels[is_used], np.array([case.weight for case in own.cases])[is_used]

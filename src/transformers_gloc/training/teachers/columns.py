@@ -23,6 +23,7 @@ class Columns:
 
     def __init__(self, bank: PositionBank, size: int):
         self.bank = bank
+        self._last: tuple[Batch, sparse.csr_matrix] | None = None
         _, blocks, values = self._blocks(bank.take(np.arange(0, size, size // SURVEYED + 1)))
         self.places = np.full((2 * bank.inputs["ehr_concept_ids"].max() + 2, values.shape[1]), -1, np.int32)
         self.width, order = 0, blocks.argsort(kind="stable")
@@ -34,6 +35,12 @@ class Columns:
             self.width += len(kept)
 
     def __call__(self, batch: Batch) -> sparse.csr_matrix:
+        """The teachers of a blend ask for one batch in turn, and share its matrix."""
+        if self._last is None or self._last[0] is not batch:
+            self._last = batch, self._matrix(batch)
+        return self._last[1]
+
+    def _matrix(self, batch: Batch) -> sparse.csr_matrix:
         rows, blocks, values = self._blocks(batch)
         columns = self.places[blocks]
         is_kept = columns >= 0
@@ -42,7 +49,7 @@ class Columns:
 
     def of_records(self, records: np.ndarray) -> sparse.csr_matrix:
         parts = np.split(records, range(ROWS_AT_ONCE, len(records), ROWS_AT_ONCE))
-        return sparse.vstack([self(self.bank.take(part)) for part in parts], format="csr")
+        return sparse.vstack([self._matrix(self.bank.take(part)) for part in parts], format="csr")
 
     def _blocks(self, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         inputs = self.bank.inputs

@@ -4,6 +4,7 @@ from typing import Any
 
 import lightgbm
 import numpy as np
+import torch
 
 from ...progress import progress, say
 from ..baselines.boosting import MAX_ROUNDS, PARAMETERS, sized_parameters
@@ -23,7 +24,8 @@ class TreeTeacher:
         self.boosters: list[list[lightgbm.Booster]] = []
 
     def scores(self, task: int, fold: int, batch: Batch) -> np.ndarray:
-        return np.asarray(self.boosters[task][fold].predict(self.columns(batch), raw_score=True))
+        threads = torch.get_num_threads()  # A forked worker has one. With more, OpenMP would hang there.
+        return np.asarray(self.boosters[task][fold].predict(self.columns(batch), raw_score=True, num_threads=threads))
 
 
 def grow_trees(cohort: Cohort, columns: Columns, share: float, seed: int) -> list[TreeTeacher]:
