@@ -1,6 +1,6 @@
 """Reading many of a dataset's records at once, which looks each spelling of an event up once for all of them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, pairwise
 
 import pyarrow as pa
@@ -24,14 +24,17 @@ def read_timelines(
             yield subject, Timeline(whole[start:stop], current_stay_only)
 
 
-def group_records(records: Iterable[tuple[int, pa.Table]]) -> Iterator[dict[int, pa.Table]]:
-    """As many records as are best read at once."""
-    group, rows = dict[int, pa.Table](), 0
+def group_records(
+    records: Iterable[tuple[int, pa.Table]], least_share: Callable[[int], float] = lambda _: 0
+) -> Iterator[dict[int, pa.Table]]:
+    """As many records as are best read at once. A subject fills a group by its rows, or by its `least_share`."""
+    group, filled = dict[int, pa.Table](), 0.0
     for subject, record in records:
-        if group and rows + len(record) > ROWS_AT_ONCE:
+        share = max(len(record) / ROWS_AT_ONCE, least_share(subject))
+        if group and filled + share > 1:
             yield group
-            group, rows = {}, 0
+            group, filled = {}, 0
         group[subject] = record
-        rows += len(record)
+        filled += share
     if group:
         yield group

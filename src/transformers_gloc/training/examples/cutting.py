@@ -76,10 +76,12 @@ class Cutter:
                     yield cuts, events
 
     def _parts(self, subjects: list[int]) -> Iterator[Part]:
-        for group in group_records(self.dataset.records(subjects)):
-            labelled = sum(len({time for time, _ in self.labels.get(subject, ())}) for subject in group)
-            most = labelled + sum(len(self.stays.get(s, ())) for s in group) * (1 + math.ceil(self.moments_a_stay))
-            yield from ((group, first) for first in range(0, most, CUTS_AT_ONCE))
+        def most_cuts(subject: int) -> int:
+            labelled = len({time for time, _ in self.labels.get(subject, ())})
+            return labelled + len(self.stays.get(subject, ())) * (1 + math.ceil(self.moments_a_stay))
+
+        for group in group_records(self.dataset.records(subjects), lambda subject: most_cuts(subject) / CUTS_AT_ONCE):
+            yield from ((group, first) for first in range(0, sum(map(most_cuts, group)), CUTS_AT_ONCE))
 
     def _cut(self, part: Part) -> tuple[int, list[Cut], pa.RecordBatch | None]:
         (group, first), cuts, records = part, [], []

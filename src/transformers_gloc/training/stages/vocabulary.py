@@ -1,16 +1,19 @@
 """Stage `vocabulary`: concepts, levels, ranks and frequencies, all from training patients, and the store of cases."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from ...data import PreparedDataset
 from ...data.aggregates import make_shared, patient_numbers, shared_quantiles
 from ...distributed import on_main
 from ...errors import InputError
 from ...inference.units import learn_source_units
+from ...inference.workers import count_workers, map_in_workers
 from ...models.ehr_events import Events
 from ...models.ehr_positions import make_many_positions, pool
 from ...models.ehr_vocabulary import NUM_QUANTILES, EhrVocabulary
@@ -104,11 +107,15 @@ def _fit_frequencies(
     codes = np.unique(["", "", *(concept.code for concept in vocabulary.concepts)], return_inverse=True)[1]
     records_of_code, full = np.zeros(vocabulary.num_concepts), 0
     patients = (patient_of[record] for record in sorted(patient_of))
-    for records in store.scan(sorted(patient_of)):
+
+    def tokens_of(records: list[Events]) -> tuple[np.ndarray, list[int]]:
         batch = make_many_positions(records, vocabulary, settings.pool_events, settings.max_positions, with_ranks=False)
-        tokens, lengths = np.concatenate([positions.token_ids for positions in batch]), list(map(len, batch))
-        record_of, full = np.arange(len(batch)).repeat(lengths), full + lengths.count(settings.max_positions)
-        patient = np.fromiter(patients, np.int64, len(batch))[record_of]
+        return np.concatenate([positions.token_ids for positions in batch]), list(map(len, batch))
+
+    workers = count_workers(torch.device("cpu"), len(patient_of))
+    for tokens, lengths in map_in_workers(tokens_of, partial(store.scan, sorted(patient_of)), workers):
+        record_of, full = np.arange(len(lengths)).repeat(lengths), full + lengths.count(settings.max_positions)
+        patient = np.fromiter(patients, np.int64, len(lengths))[record_of]
         vocabulary.frequencies[:] += _count_once(tokens, record_of, len(vocabulary))
         records_of_code += _count_once(codes[vocabulary.concept_of[tokens]], record_of, len(records_of_code))
         # Only for a finding that is still rare must it be remembered which patients had it.
