@@ -1,11 +1,13 @@
 """One forecaster that was trained on NHANES's follow-up times, beside a LightGBM for 5 years and another for 10.
 
-    python -m benchmarks.nhanes_survival RUN NHANES
+    GLOC_OPEN_DATA=FOLDER python -m benchmarks.nhanes_survival SCRATCH
 
+The forecaster has the default settings. The other networks take no part in a forecast, and are trained for a few steps.
 Each horizon is scored, and its LightGBM trained, on the surveys whose follow-up is complete for that long. LightGBM
 reads every column and the drugs of 20 people or more, and is the mean of four folds of all who are not held out.
 """
 
+import os
 import sys
 from pathlib import Path
 
@@ -16,11 +18,14 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from sklearn.model_selection import KFold
 
 from benchmarks.forecasts import calibration_error
-from benchmarks.suite.sources import LAST_SURVEY
+from benchmarks.speed.commands import BRIEF
+from benchmarks.suite.sources import FOLLOW_UP, LAST_SURVEY, nhanes
 from transformers_gloc.data import PreparedDataset
 from transformers_gloc.evaluation.durations import forecast_outcome
 from transformers_gloc.inference.loading import load_pipeline
 from transformers_gloc.training.baselines.boosting import MAX_ROUNDS, PARAMETERS, PATIENCE
+from transformers_gloc.training.recipe import load_recipe
+from transformers_gloc.training.runner.run import run_recipe
 
 
 def boost(features: pd.DataFrame, labels: pd.Series, tested: pd.DataFrame) -> np.ndarray:
@@ -33,7 +38,11 @@ def boost(features: pd.DataFrame, labels: pd.Series, tested: pd.DataFrame) -> np
     return np.mean(predictions, axis=0)
 
 
-def main(run: Path, source: Path) -> None:
+def main(scratch: Path) -> None:
+    scratch.mkdir(parents=True, exist_ok=True)
+    source, data = nhanes(Path(os.environ["GLOC_OPEN_DATA"]), scratch, {"died": FOLLOW_UP})
+    brief = [setting for setting in BRIEF if not setting.startswith("forecasting")]
+    run = run_recipe(source, scratch / "run", load_recipe("cpu", brief, {"data": data}), "calibration").out
     people = pd.read_csv(source / "participants.csv.gz", index_col="participant_id")
     drugs = pd.read_csv(source / "prescriptions.csv.gz").drop_duplicates(["participant_id", "drug"])
     drugs = drugs[drugs.groupby("drug").drug.transform("size") >= 20]
@@ -59,4 +68,4 @@ def main(run: Path, source: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(Path(sys.argv[1]))

@@ -1,6 +1,7 @@
 """The open datasets with their benchmark splits: patients whose id is 1 modulo 4 are tested, and the others train."""
 
 import io
+import json
 import tarfile
 from collections.abc import Callable
 from pathlib import Path
@@ -16,19 +17,8 @@ FIRST_OF_B = 100_000
 FEW_STAYS = 1000
 #: NHANES has complete follow-up for this many years up to each survey.
 LAST_SURVEY = {5: 2013, 10: 2007}
-NHANES_MAPPING = """\
-id: participant_id
-tables:
-  participants:
-    columns: all
-    ignore: [survey, cause_of_death]
-    labels:
-      died_5y: {target: died, duration: "followup_months:months", horizon: "5:years"}
-      died_10y: {target: died, duration: "followup_months:months", horizon: "10:years"}
-  prescriptions:
-    code: drug
-    type: drug
-"""
+FOLLOW_UP = {"target": "died", "duration": "followup_months:months"}
+BY_HORIZON = {f"died_{years}y": FOLLOW_UP | {"horizon": f"{years}:years"} for years in LAST_SURVEY}
 
 
 def is_tested(ids: Any) -> Any:
@@ -42,10 +32,12 @@ def _splits(ids: list[int], file: Path) -> Path:
     return file
 
 
-def nhanes(data: Path, folder: Path) -> Source:
+def nhanes(data: Path, folder: Path, labels: dict = BY_HORIZON) -> Source:
     ids = pd.read_csv(data / "nhanes" / "participants.csv.gz").participant_id.tolist()
     if not (mapping := folder / "nhanes.yaml").exists():
-        mapping.write_text(NHANES_MAPPING)
+        participants = {"columns": "all", "ignore": ["survey", "cause_of_death"], "labels": labels}
+        tables = {"participants": participants, "prescriptions": {"code": "drug", "type": "drug"}}
+        mapping.write_text(json.dumps({"id": "participant_id", "tables": tables}))
     return data / "nhanes", {"mapping": mapping, "splits": _splits(ids, folder / "nhanes.csv")}
 
 
