@@ -8,6 +8,7 @@ import platform
 import random
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
@@ -21,12 +22,15 @@ from .errors import InputError
 def isolated() -> Iterator[None]:
     """Quiet the libraries for a training run, and afterwards restore all that the run and its trainers have set.
 
-    That is the environment, warning filters, log levels, progress bars, random generators and accelerate's state.
+    That is the environment, warning filters, log levels, progress bars, random generators, signal handlers and
+    accelerate's state.
     """
     with ExitStack() as stack:
         stack.callback(_restore, os.environ, dict(os.environ))
         stack.enter_context(warnings.catch_warnings())
         stack.callback(random.setstate, random.getstate())
+        if hasattr(signal, "SIGCHLD"):  # torch handles it for good once it has started a worker.
+            stack.callback(_restore_handler, signal.SIGCHLD, signal.getsignal(signal.SIGCHLD))
 
         import datasets
         import numpy as np
@@ -58,6 +62,11 @@ def _restore(mapping: MutableMapping[str, Any], saved: dict[str, Any]) -> None:
     for key in mapping.keys() - saved.keys():
         del mapping[key]
     mapping.update(saved)
+
+
+def _restore_handler(number: int, handler: Any) -> None:
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(number, handler)
 
 
 @contextmanager

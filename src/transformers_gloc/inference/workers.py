@@ -1,5 +1,6 @@
 """Using every core on many cases. A small model spends much of its time in Python, which one process cannot share."""
 
+import multiprocessing
 import sys
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -18,7 +19,9 @@ MAX_WORKERS = 8
 def count_workers(device: torch.device, cases: int) -> int:
     """As many as torch would use threads, where forking is safe and worthwhile. Otherwise 0."""
     workers = min(torch.get_num_threads(), MAX_WORKERS)
-    return workers if workers > 1 and cases >= MIN_CASES and device.type == "cpu" and sys.platform == "linux" else 0
+    # A worker of the caller's own pool may have no children.
+    can_fork = device.type == "cpu" and sys.platform == "linux" and not multiprocessing.current_process().daemon
+    return workers if can_fork and workers > 1 and cases >= MIN_CASES else 0
 
 
 def map_in_workers(
