@@ -34,10 +34,9 @@ def _splits(ids: list[int], file: Path) -> Path:
 
 def nhanes(data: Path, folder: Path, labels: dict = BY_HORIZON) -> Source:
     ids = pd.read_csv(data / "nhanes" / "participants.csv.gz").participant_id.tolist()
-    if not (mapping := folder / "nhanes.yaml").exists():
-        participants = {"columns": "all", "ignore": ["survey", "cause_of_death"], "labels": labels}
-        tables = {"participants": participants, "prescriptions": {"code": "drug", "type": "drug"}}
-        mapping.write_text(json.dumps({"id": "participant_id", "tables": tables}))
+    participants = {"columns": "all", "ignore": ["survey", "cause_of_death"], "labels": labels}
+    tables = {"participants": participants, "prescriptions": {"code": "drug", "type": "drug"}}
+    (mapping := folder / "nhanes.yaml").write_text(json.dumps({"id": "participant_id", "tables": tables}))
     return data / "nhanes", {"mapping": mapping, "splits": _splits(ids, folder / "nhanes.csv")}
 
 
